@@ -1,0 +1,1 @@
+"""nncc compiles ONNX models into readable, self-contained CUDA C projects."""

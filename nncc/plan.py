@@ -1,0 +1,103 @@
+"""The plan: all that the emitter, the back ends and the reports know about a compiled model.
+
+It is plain data, and manifest.json is its JSON form.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FORMAT_VERSION = 1
+
+# An integer, or a formula over dimensions' identifiers in Python's syntax: + - * // % min max.
+Size = int | str
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A size that is known only at run time: a multiple of `step` in low..high."""
+
+    name: str  # as the model or the user wrote it
+    identifier: str  # in C and in formulas
+    low: int
+    high: int
+    step: int = 1
+    counter: str | None = None  # the int32 output that holds it, when the data decides it
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """What the compiler could not prove of the dimensions, so every run checks it first."""
+
+    condition: str  # comparisons of formulas (==, >=), joined by `or`
+    node: str
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output: row-major, in the model's own type, and aligned to 16 bytes."""
+
+    name: str
+    identifier: str  # also that of its buffer
+    dtype: str  # NumPy's name
+    shape: tuple[Size, ...]
+    pitch: str | None = None  # for an image, the dimension that holds the bytes between its rows
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that launches point to, sized for the dimensions' upper bounds."""
+
+    identifier: str
+    space: Literal["input", "output", "arena", "weights"]
+    dtype: str
+    bytes: int
+    offset: int = 0  # in bytes, from the start of the arena or of the weights after their header
+
+
+@dataclass(frozen=True)
+class View:
+    """Where a tensor with an ONNX name lies after its launch. Strides and start count elements."""
+
+    name: str
+    buffer: str
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    start: Size = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel launch. It is skipped when its grid is empty."""
+
+    name: str  # unique, and after the model's layer
+    kernel: str  # the extern "C" symbol, which launches with the same code share
+    kind: str
+    nodes: tuple[str, ...]  # the ONNX nodes it covers, such as 'Conv "/conv1/Conv"'
+    grid: tuple[Size, Size, Size]
+    threads: int
+    shared_bytes: int
+    cluster: tuple[int, int, int]
+    arguments: tuple[str, ...]  # identifiers of buffers (pointers) and of dimensions (int32)
+    writes: tuple[str, ...]  # the buffers among them that it changes
+    results: tuple[View, ...]  # in the order that it computes them
+    operations: int  # arithmetic at the upper bounds, a multiply-add counting two
+    bytes: int  # the least memory traffic at the upper bounds
+    tile: str = ""
+    reason: str = ""  # for a convolution, why it does or does not use Winograd
+
+
+@dataclass(frozen=True)
+class Plan:
+    name: str
+    precision: str  # the loosest arithmetic in it: fp32, tf32 or fp16
+    archs: tuple[str, ...]  # empty for the default, sm_80 and later
+    capability: int  # the least that a GPU must have, such as 80
+    dimensions: tuple[Dimension, ...]
+    constraints: tuple[Constraint, ...]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    buffers: tuple[Buffer, ...]
+    launches: tuple[Launch, ...]
+    weights_bytes: int  # on the device, so without the file's header
+    workspace_bytes: int
+    format_version: int = FORMAT_VERSION

@@ -1,0 +1,154 @@
+// SPDX-License-Identifier: MIT-0
+// Every hardware instruction that the kernels need, behind one small function each.
+#pragma once
+
+#ifdef NNCC_CPU
+#include "cpu/instructions.h"
+#else
+
+#define NNCC_UNROLL _Pragma("unroll")
+#define NNCC_INLINE __device__ __forceinline__
+
+namespace NNCC_NAMESPACE {
+
+NNCC_INLINE float half_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+NNCC_INLINE unsigned short float_to_half(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// The block's dynamic shared memory.
+NNCC_INLINE unsigned char* shared_memory() {
+  extern __shared__ __align__(16) unsigned char dynamic_shared[];
+  return dynamic_shared;
+}
+
+// A GPU faults on a misaligned vector by itself; the cpu back end checks here.
+NNCC_INLINE void expect_aligned(const void*, int) {}
+
+NNCC_INLINE void prefetch_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+#if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800
+
+NNCC_INLINE unsigned shared_address(const void* pointer) {
+  unsigned address;
+  asm("{ .reg .u64 wide; cvta.to.shared.u64 wide, %1; cvt.u32.u64 %0, wide; }"
+      : "=r"(address)
+      : "l"(pointer));
+  return address;
+}
+
+// Starts to copy 16 bytes, or to write 16 zeros when `inside` is false.
+NNCC_INLINE void copy_async(void* shared, const void* global, bool inside) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(inside ? 16 : 0)
+               : "memory");
+}
+
+NNCC_INLINE void copy_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `Pending` of this thread's committed groups are still in flight.
+template <int Pending>
+NNCC_INLINE void copy_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+}
+
+// Loads four 8x8 matrices of 16-bit elements; each lane points to one row of one matrix.
+NNCC_INLINE void load_matrices(unsigned (&r)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+NNCC_INLINE void load_matrices_transposed(unsigned (&r)[4], const void* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+// c (16x8) += a (16x16) times b (16x8), across a warp.
+NNCC_INLINE void mma_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// c (16x8) += a (16x8) times b (8x8). It ignores the low 13 bits of each operand.
+NNCC_INLINE void mma_tf32(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+NNCC_INLINE unsigned round_to_tf32(float value) {
+  unsigned bits;
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
+
+#else  // Before sm_80 a copy goes through registers, and is done when it returns.
+
+NNCC_INLINE void copy_async(void* shared, const void* global, bool inside) {
+  *static_cast<uint4*>(shared) = inside ? *static_cast<const uint4*>(global) : uint4{0, 0, 0, 0};
+}
+NNCC_INLINE void copy_commit() {}
+template <int Pending>
+NNCC_INLINE void copy_wait() {}
+
+// Declared only: a plan for these targets never calls them.
+__device__ void load_matrices(unsigned (&r)[4], const void* row);
+__device__ void load_matrices_transposed(unsigned (&r)[4], const void* row);
+__device__ void mma_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+__device__ void mma_tf32(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1);
+__device__ unsigned round_to_tf32(float value);
+
+#endif
+
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+
+// Overlapped launches: the next kernel may start early, and until it has waited for this one it
+// touches only weights. Every block of every kernel waits.
+NNCC_INLINE void release_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+NNCC_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+NNCC_INLINE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// The same place in the shared memory of the cluster's block `rank`.
+template <class T>
+NNCC_INLINE T* cluster_peer(T* shared, int rank) {
+  T* peer;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(peer) : "l"(shared), "r"(rank));
+  return peer;
+}
+
+#else  // Earlier targets run kernels one after another, in clusters of one block.
+
+NNCC_INLINE void release_next_kernel() {}
+NNCC_INLINE void wait_for_previous_kernel() {}
+NNCC_INLINE void cluster_sync() { __syncthreads(); }
+template <class T>
+NNCC_INLINE T* cluster_peer(T* shared, int) {
+  return shared;
+}
+
+#endif
+
+}  // namespace NNCC_NAMESPACE
+
+#endif
