@@ -41,6 +41,7 @@ class Port:
     dtype: str  # NumPy's name
     shape: tuple[Size, ...]
     pitch: str | None = None  # for an image, the dimension that holds the bytes between its rows
+    loss: bool = False  # the output of a loss operator, which `nncc eval` weighs 1 by default
 
 
 @dataclass(frozen=True)
