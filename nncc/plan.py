@@ -45,6 +45,14 @@ class Port:
 
 
 @dataclass(frozen=True)
+class State:
+    """An output that becomes an input of the next run. Both are ports, given by name."""
+
+    output: str
+    input: str
+
+
+@dataclass(frozen=True)
 class Buffer:
     """Memory that launches point to, sized for the dimensions' upper bounds."""
 
@@ -102,3 +110,5 @@ class Plan:
     weights_bytes: int  # on the device, so without the file's header
     workspace_bytes: int
     format_version: int = FORMAT_VERSION
+    states: tuple[State, ...] = ()
+    layout_hash: str = "0"  # in hexadecimal: identifies the code that the weights are packed for

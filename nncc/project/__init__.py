@@ -1,0 +1,1 @@
+"""Writes a compiled model out as a CUDA C project."""
