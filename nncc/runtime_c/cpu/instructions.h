@@ -1,0 +1,52 @@
+// SPDX-License-Identifier: MIT-0
+// The functions of instructions.cuh on a CPU, where they also check what a GPU leaves undefined.
+#pragma once
+
+#include "warp.h"
+
+#define NNCC_UNROLL
+#define NNCC_INLINE inline
+
+namespace NNCC_NAMESPACE {
+
+inline float half_to_float(unsigned short bits) { return nncc_cpu::widen(bits); }
+inline unsigned short float_to_half(float value) { return nncc_cpu::narrow(value); }
+
+inline unsigned char* shared_memory() { return nncc_cpu::dynamic_shared; }
+inline void expect_aligned(const void* at, int bytes) { nncc_cpu::check_alignment(at, bytes); }
+inline void prefetch_l2(const void*) {}
+
+inline void copy_async(void* shared, const void* global, bool inside) {
+  nncc_cpu::copy_start(shared, global, inside);
+}
+inline void copy_commit() { nncc_cpu::copy_close_group(); }
+template <int Pending>
+inline void copy_wait() {
+  nncc_cpu::copy_land(Pending);
+}
+
+inline void load_matrices(unsigned (&r)[4], const void* row) { nncc_cpu::load_rows(r, row, false); }
+inline void load_matrices_transposed(unsigned (&r)[4], const void* row) {
+  nncc_cpu::load_rows(r, row, true);
+}
+
+inline void mma_f16(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  nncc_cpu::multiply_f16(c, a, b0, b1);
+}
+inline void mma_tf32(float (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  nncc_cpu::multiply_tf32(c, a, b0, b1);
+}
+inline unsigned round_to_tf32(float value) {
+  return (__float_as_uint(value) + (value == value ? 0x1000u : 0u)) & ~0x1fffu;
+}
+
+inline void release_next_kernel() {}
+inline void wait_for_previous_kernel() {}
+
+inline void cluster_sync() { nncc_cpu::sync_cluster(); }
+template <class T>
+inline T* cluster_peer(T* shared, int rank) {
+  return static_cast<T*>(nncc_cpu::peer_address(shared, rank));
+}
+
+}  // namespace NNCC_NAMESPACE

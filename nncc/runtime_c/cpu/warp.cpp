@@ -1,0 +1,224 @@
+// SPDX-License-Identifier: MIT-0
+// Shuffles, asynchronous copies and tensor cores. Each lane leaves its operands in the warp, the
+// last to arrive computes for all, and each picks up its own result.
+#include <link.h>
+
+#include "scheduler.h"
+
+namespace nncc_cpu {
+namespace {
+
+struct Range {
+  size_t start, bytes;
+  bool holds(size_t address) const { return address - start < bytes && address - start + 16 <= bytes; }
+};
+
+// A __shared__ variable is thread-local, so it lies in the storage of some loaded module.
+__attribute__((noinline)) bool is_static_shared(size_t address) {
+  static __thread Range found;
+  const auto search = [](dl_phdr_info* module, size_t, void* wanted) -> int {
+    for (int i = 0; i < module->dlpi_phnum; ++i) {
+      if (module->dlpi_phdr[i].p_type != PT_TLS || !module->dlpi_tls_data) continue;
+      found = {size_t(module->dlpi_tls_data), module->dlpi_phdr[i].p_memsz};
+    }
+    return found.holds(*static_cast<size_t*>(wanted));
+  };
+  return found.holds(address) || dl_iterate_phdr(search, &address);
+}
+
+inline void check_shared_row(const Warp& warp, const void* row, const char* instruction) {
+  const Guarded& shared = *warp.block->shared;
+  check_alignment(row, 16);
+  if (Range{size_t(shared.data()), shared.bytes()}.holds(size_t(row))) return;
+  if (!is_static_shared(size_t(row))) fault("%s outside shared memory", instruction);
+}
+
+void check_whole(unsigned mask) {
+  if (mask != ~0u) fault("a matrix instruction needs all 32 lanes");
+}
+
+void do_nothing(Warp&, unsigned) {}
+
+void do_ballot(Warp& warp, unsigned mask) {
+  unsigned votes = 0;
+  for (int lane = 0; lane < 32; ++lane) votes |= unsigned(warp.sent[lane] != 0) << lane;
+  for (int lane = 0; lane < 32; ++lane) {
+    if (mask >> lane & 1) warp.received[lane] = votes & mask;
+  }
+}
+
+// What comes from a lane outside the mask is undefined: here, NaN.
+void do_shuffle(Warp& warp, unsigned mask) {
+  for (int lane = 0; lane < 32; ++lane) {
+    const unsigned source = warp.source[lane];
+    if (mask >> lane & 1) warp.received[lane] = mask >> source & 1 ? warp.sent[source] : ~0ull;
+  }
+}
+
+void do_load(Warp& warp, unsigned mask) {
+  check_whole(mask);
+  for (int lane = 0; lane < 32; ++lane) memcpy(&warp.a[lane / 8][lane % 8 * 4], warp.rows[lane], 16);
+}
+
+void do_load_transposed(Warp& warp, unsigned mask) {
+  check_whole(mask);
+  unsigned short row[8], matrices[4][8][8];
+  for (int lane = 0; lane < 32; ++lane) {
+    memcpy(row, warp.rows[lane], 16);
+#pragma GCC unroll 8
+    for (int column = 0; column < 8; ++column) matrices[lane / 8][column][lane % 8] = row[column];
+  }
+  memcpy(warp.a, matrices, sizeof matrices);
+}
+
+typedef float Row __attribute__((vector_size(32), aligned(4), may_alias));
+
+// c += a b, where `a` is 2 by 2 tiles of 8 rows and `b` is 2 tiles of 8 columns, all `Depth` deep.
+// Products of halves or tf32 are exact in a float, so fused or not, the bits are the same.
+template <int Depth>
+__attribute__((always_inline)) inline void accumulate(Warp& warp, const float* a, const float* b) {
+  Row b_rows[2 * Depth];
+  for (int n = 0; n < 8; ++n) {
+#pragma GCC unroll 16
+    for (int k = 0; k < 2 * Depth; ++k) {
+      reinterpret_cast<float*>(&b_rows[k])[n] = b[(k / Depth * 8 + n) * Depth + k % Depth];
+    }
+  }
+  Row* const c = reinterpret_cast<Row*>(warp.c);
+  for (int m = 0; m < 16; ++m) {
+    Row near = {}, far = {};
+#pragma GCC unroll 8
+    for (int k = 0; k < Depth; ++k) {
+      near += a[m * Depth + k] * b_rows[k];
+      far += a[(16 + m) * Depth + k] * b_rows[Depth + k];
+    }
+    c[m] += near + far;
+  }
+}
+
+__attribute__((always_inline)) inline void multiply_truncated(Warp& warp, unsigned mask) {
+  check_whole(mask);
+  float a[128], b[64];
+  for (int i = 0; i < 4; ++i) {
+    for (int j = 0; j < 32; ++j) a[i * 32 + j] = __uint_as_float(warp.a[i][j] & ~0x1fffu);
+  }
+  for (int i = 0; i < 2; ++i) {
+    for (int j = 0; j < 32; ++j) b[i * 32 + j] = __uint_as_float(warp.b[i][j] & ~0x1fffu);
+  }
+  accumulate<4>(warp, a, b);
+}
+
+void do_tf32(Warp& warp, unsigned mask) { multiply_truncated(warp, mask); }
+
+void do_f16(Warp& warp, unsigned mask) {
+  check_whole(mask);
+  float a[256], b[128];
+  for (int i = 0; i < 256; ++i) a[i] = widen(warp.a[i / 64][i / 2 % 32] >> i % 2 * 16);
+  for (int i = 0; i < 128; ++i) b[i] = widen(warp.b[i / 64][i / 2 % 32] >> i % 2 * 16);
+  accumulate<8>(warp, a, b);
+}
+
+#ifdef __x86_64__
+#define NNCC_CPU_AVX2 __attribute__((target("avx2,fma,f16c")))
+
+NNCC_CPU_AVX2 void do_tf32_avx2(Warp& warp, unsigned mask) { multiply_truncated(warp, mask); }
+
+template <int Count>
+NNCC_CPU_AVX2 inline void widen_all(float (&to)[Count], const void* from) {
+  typedef short Halves __attribute__((vector_size(16), aligned(4), may_alias));
+#pragma GCC unroll 32
+  for (int i = 0; i < Count / 8; ++i) {
+    reinterpret_cast<Row*>(to)[i] = __builtin_ia32_vcvtph2ps256(static_cast<const Halves*>(from)[i]);
+  }
+}
+
+NNCC_CPU_AVX2 void do_f16_avx2(Warp& warp, unsigned mask) {
+  check_whole(mask);
+  float a[256], b[128];
+  widen_all(a, warp.a), widen_all(b, warp.b);
+  accumulate<8>(warp, a, b);
+}
+
+// Every processor with these two has F16C, which clang cannot ask about.
+bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+#define NNCC_CPU_FASTEST(instruction) (has_avx2() ? instruction##_avx2 : instruction)
+#else
+#define NNCC_CPU_FASTEST(instruction) instruction
+#endif
+
+inline void multiply(Instruction instruction, float* c, const unsigned* a, unsigned b0,
+                     unsigned b1) {
+  Thread& self = *running;
+  Warp& warp = *self.warp;
+  const unsigned lane = self.lane;
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) warp.a[i][lane] = a[i];
+  warp.b[0][lane] = b0, warp.b[1][lane] = b1;
+  memcpy(warp.c[0][lane], c, 8), memcpy(warp.c[1][lane], c + 2, 8);
+  converge(self, instruction, ~0u);
+  memcpy(c, warp.c[0][lane], 8), memcpy(c + 2, warp.c[1][lane], 8);
+}
+
+}  // namespace
+
+void sync_warp(unsigned mask) { converge(*running, do_nothing, mask); }
+
+unsigned ballot(unsigned mask, bool vote) {
+  Thread& self = *running;
+  self.warp->sent[self.lane] = vote;
+  converge(self, do_ballot, mask);
+  return self.warp->received[self.lane];
+}
+
+unsigned long long shuffle(unsigned mask, unsigned long long bits, Shuffle mode, int operand,
+                           int width) {
+  Thread& self = *running;
+  const int lane = self.lane, first = lane & -width, last = first + width - 1, step = operand & 31;
+  const int source = mode == Shuffle::index  ? first + (step & (width - 1))
+                     : mode == Shuffle::up   ? (lane - step < first ? lane : lane - step)
+                     : mode == Shuffle::down ? lane + step
+                                             : lane ^ step;
+  self.warp->sent[lane] = bits, self.warp->source[lane] = source > last ? lane : source;
+  converge(self, do_shuffle, mask);
+  return self.warp->received[lane];
+}
+
+// Until it is waited for, a copy may or may not have landed: its destination is NaN meanwhile.
+void copy_start(void* shared, const void* global, bool inside) {
+  Thread& self = *running;
+  check_shared_row(*self.warp, shared, "copy_async");
+  if (inside) check_alignment(global, 16);
+  memset(shared, 0xff, 16);
+  self.copies.push_back({shared, inside ? global : nullptr, self.groups});
+}
+
+void copy_close_group() { ++running->groups; }
+
+void copy_land(int pending_groups) {
+  Thread& self = *running;
+  auto copy = self.copies.begin();
+  for (; copy != self.copies.end() && copy->group < self.groups - pending_groups; ++copy) {
+    copy->from ? memcpy(copy->to, copy->from, 16) : memset(copy->to, 0, 16);
+  }
+  self.copies.erase(self.copies.begin(), copy);
+}
+
+void load_rows(unsigned* r, const void* row, bool transposed) {
+  Thread& self = *running;
+  Warp& warp = *self.warp;
+  check_shared_row(warp, row, "load_matrices");
+  warp.rows[self.lane] = row;
+  converge(self, transposed ? do_load_transposed : do_load, ~0u);
+#pragma GCC unroll 4
+  for (int i = 0; i < 4; ++i) r[i] = warp.a[i][self.lane];
+}
+
+void multiply_f16(float* c, const unsigned* a, unsigned b0, unsigned b1) {
+  multiply(NNCC_CPU_FASTEST(do_f16), c, a, b0, b1);
+}
+
+void multiply_tf32(float* c, const unsigned* a, unsigned b0, unsigned b1) {
+  multiply(NNCC_CPU_FASTEST(do_tf32), c, a, b0, b1);
+}
+
+}  // namespace nncc_cpu
