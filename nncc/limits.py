@@ -1,4 +1,4 @@
-"""How large a model may be. Each limit is well above real models, and is checked before allocating."""
+"""Limits on a model. Each is well above real models, and checked before allocating."""
 
 MAX_ELEMENTS = 2**31 - 1  # in one tensor, since kernels index with int32
 MAX_RANK = 16

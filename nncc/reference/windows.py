@@ -1,0 +1,190 @@
+"""Convolution and pooling, in any number of dimensions."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from nncc.reference.registry import Array, operator
+
+Sizes = Sequence[int]
+_CHUNK = 1 << 21  # elements of unfolded input at a time, few enough to stay in a cache
+
+
+@dataclass(frozen=True)
+class _Axis:
+    """How a window slides along one axis, which has `before` and `after` cells of padding."""
+
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+    after: int
+    count: int  # of windows
+
+    @property
+    def extent(self) -> int:
+        return (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
+
+    def tap(self, index: int) -> slice:
+        start = index * self.dilation
+        return slice(start, start + self.count * self.stride, self.stride)
+
+
+def _axes(
+    sizes: Sizes,
+    kernel_shape: Sizes,
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+) -> list[_Axis]:
+    axes = []
+    for index, (size, kernel) in enumerate(zip(sizes, kernel_shape, strict=True)):
+        stride, dilation = strides[index] if strides else 1, dilations[index] if dilations else 1
+        span = (kernel - 1) * dilation + 1
+        before, after = pads[index :: len(sizes)] if pads and auto_pad != "VALID" else (0, 0)
+        if auto_pad.startswith("SAME"):
+            total = max((-(-size // stride) - 1) * stride + span - size, 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+            after = total - before
+        count = (size + before + after - span + (stride - 1) * ceil_mode) // stride + 1
+        if ceil_mode and (count - 1) * stride >= size + before:
+            count -= 1  # no window starts in the padding at the end
+        if count < 0:
+            raise ValueError("the window is larger than its padded input")
+        axes.append(_Axis(kernel, stride, dilation, before, after, count))
+    return axes
+
+
+def _padded(x: Array, axes: Sequence[_Axis], value: Any = 0) -> Array:
+    ends = zip(axes, x.shape[2:], strict=True)
+    widths = [(axis.before, max(axis.extent - axis.before - size, 0)) for axis, size in ends]
+    return np.pad(x, [(0, 0), (0, 0), *widths], constant_values=value) if np.any(widths) else x
+
+
+def _taps(padded: Array, axes: Sequence[_Axis]) -> Iterator[Array]:
+    """For each cell of the window in turn, a view of that cell in every window."""
+    for cell in np.ndindex(*(axis.kernel for axis in axes)):
+        yield padded[(..., *map(_Axis.tap, axes, cell))]
+
+
+def per_channel(values: Array, rank: int) -> Array:
+    return values.reshape(-1, *[1] * (rank - 2))
+
+
+@operator("Conv")
+def conv(x: Array, w: Array, b: Array = None, *, group: int = 1, **window: Any) -> Array:
+    axes = _axes(x.shape[2:], **window | {"kernel_shape": w.shape[2:]})
+    if x.shape[1] != group * w.shape[1]:
+        raise ValueError(f"the input has {x.shape[1]} channels, not {group * w.shape[1]}")
+    padded, counts = _padded(x, axes), [axis.count for axis in axes]
+    steps = list(zip(axes, padded.strides[2:], strict=True))
+    windows = np.lib.stride_tricks.as_strided(
+        padded,
+        (*x.shape[:2], *w.shape[2:], *counts),
+        (
+            *padded.strides[:2],
+            *(a.dilation * s for a, s in steps),
+            *(a.stride * s for a, s in steps),
+        ),
+    )
+    filters = w.reshape(group, len(w) // group, -1)
+    y = np.empty((len(x), len(w), *counts), x.dtype)
+    rows = max(_CHUNK // max(math.prod(windows.shape[1:]) // max(counts[0], 1), 1), 1)
+    for image in range(len(x) if y.size else 0):
+        for row in range(0, counts[0], rows):
+            part = (image, slice(None), slice(row, row + rows))
+            unfolded = windows[(image, *[slice(None)] * len(axes), *part[1:])]
+            product = filters @ np.ascontiguousarray(unfolded).reshape(group, filters.shape[2], -1)
+            y[part] = product.reshape(y[part].shape)
+    if b is not None:
+        y += per_channel(b, y.ndim)
+    return y
+
+
+@operator("ConvTranspose")
+def conv_transpose(
+    x: Array,
+    w: Array,
+    b: Array = None,
+    *,
+    group: int = 1,
+    strides: Sizes = (),
+    dilations: Sizes = (),
+    pads: Sizes = (),
+    auto_pad: str = "NOTSET",
+    output_padding: Sizes = (),
+    output_shape: Sizes = (),
+    kernel_shape: Sizes = (),
+) -> Array:
+    rank, axes, crop = x.ndim - 2, [], []
+    for index, (size, kernel) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
+        stride, dilation = strides[index] if strides else 1, dilations[index] if dilations else 1
+        axes.append(_Axis(kernel, stride, dilation, 0, 0, size))
+        full = axes[-1].extent + (output_padding[index] if output_padding else 0)
+        before, after = pads[index::rank] if pads and auto_pad != "VALID" else (0, 0)
+        length = full - before - after
+        if output_shape or auto_pad.startswith("SAME"):
+            length = output_shape[index - rank] if output_shape else min(size * stride, full)
+            total = max(full - length, 0)
+            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        crop.append(slice(before, before + length))
+    sizes = [max(axis.extent, kept.stop) for axis, kept in zip(axes, crop, strict=True)]
+    y = np.zeros((len(x), group * w.shape[1], *sizes), x.dtype)
+    grouped = x.reshape(len(x), group, len(w) // group, math.prod(x.shape[2:]))
+    filters = w.reshape(group, len(w) // group, w.shape[1], -1).transpose(3, 0, 2, 1)
+    for tap, weights in zip(_taps(y, axes), np.ascontiguousarray(filters), strict=True):
+        tap += (weights @ grouped).reshape(tap.shape)
+    return y[(..., *crop)] if b is None else y[(..., *crop)] + per_channel(b, y.ndim)
+
+
+@operator("MaxPool")
+def max_pool(x: Array, *, outputs: int = 1, storage_order: int = 0, **window: Any) -> Any:
+    axes = _axes(x.shape[2:], **window)
+    taps = list(
+        _taps(_padded(x, axes, -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min), axes)
+    )
+    y = reduce(np.maximum, taps)
+    if outputs == 1:
+        return y
+    places = np.arange(x.size).reshape(x.shape)
+    if storage_order:
+        order = (0, 1, *range(x.ndim - 1, 1, -1))
+        places = places.reshape(x.transpose(order).shape).transpose(order)
+    indices = np.full(y.shape, -1)
+    for tap, place in zip(taps, _taps(_padded(places, axes, -1), axes), strict=True):
+        indices = np.where((indices < 0) & (tap == y), place, indices)
+    return y, indices
+
+
+@operator("AveragePool")
+def average_pool(x: Array, *, count_include_pad: int = 0, **window: Any) -> Array:
+    axes, counts = _axes(x.shape[2:], **window), []
+    for axis, size in zip(axes, x.shape[2:], strict=True):
+        # Cells that ceil_mode adds beyond the padding never count.
+        low, high = (-axis.before, size + axis.after) if count_include_pad else (0, size)
+        cells = np.arange(axis.extent) - axis.before
+        counts.append(sum(_taps((low <= cells) & (cells < high), [axis])))
+    divisor = np.maximum(reduce(np.multiply.outer, counts), 1)
+    return sum(_taps(_padded(x, axes), axes)) / divisor.astype(x.dtype)
+
+
+@operator("LpPool")
+def lp_pool(x: Array, *, p: float = 2, **window: Any) -> Array:
+    axes = _axes(x.shape[2:], **window)
+    return sum(_taps(_padded(np.abs(x) ** p, axes), axes)) ** (1 / p)
+
+
+@operator("GlobalLpPool")
+def global_lp_pool(x: Array, *, p: float = 2) -> Array:
+    return (np.abs(x) ** p).sum(tuple(range(2, x.ndim)), keepdims=True) ** (1 / p)
+
+
+@operator("GlobalMaxPool")
+def global_max_pool(x: Array) -> Array:
+    return x.max(tuple(range(2, x.ndim)), keepdims=True)
