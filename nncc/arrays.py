@@ -1,12 +1,11 @@
 """The user's arrays: read from .npz files, and checked against a plan's inputs."""
 
 import math
-import re
 import zipfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from nncc.errors import NnccError
 from nncc.plan import Plan, Port, Size
-from nncc.sizes import evaluate
+from nncc.sizes import evaluate, identifiers
 
 Array = NDArray[Any]
 MAX_NPZ_BYTES = 16 << 30
@@ -60,7 +59,7 @@ def read_npz(path: str | Path) -> dict[str, Array]:
         raise NnccError(f"{path} is not a readable .npz file: {e}", hint=hint) from None
 
 
-def write_npz(path: str | Path, arrays: Mapping[str, Array]) -> None:
+def write_npz(path: str | Path | IO[bytes], arrays: Mapping[str, Array]) -> None:
     """Unlike numpy.savez, this takes any name, `file` too, and leaves the path as it is."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays.items():
@@ -91,19 +90,25 @@ def convert(port: Port, value: ArrayLike, notes: list[str]) -> Array:
     return converted
 
 
+def given_inputs(plan: Plan) -> list[Port]:
+    """The inputs that a caller must pass: state stays on the device."""
+    return [port for port in plan.inputs if all(port.name != s.input for s in plan.states)]
+
+
 def bind(plan: Plan, arrays: Mapping[str, ArrayLike]) -> Bound:
     """Check `arrays` as the inputs of one run. Expected outputs among them are passed over."""
-    names = [port.name for port in plan.inputs]
+    names = [port.name for port in given_inputs(plan)]
     hint = "the model's inputs are " + (", ".join(f'"{name}"' for name in names) or "none")
     for name in arrays:
-        if name not in names and all(name != port.name for port in plan.outputs):
+        if all(name != port.name for port in plan.inputs + plan.outputs):
             raise NnccError(f'the model has no input named "{name}"', hint=hint)
     for name in names:
         if name not in arrays:
             raise NnccError(f'the input "{name}" is missing', hint=hint)
     notes: list[str] = []
-    inputs = {port.name: convert(port, arrays[port.name], notes) for port in plan.inputs}
-    dims = _solve(plan, inputs)
+    ports = [port for port in plan.inputs if port.name in arrays]
+    inputs = {port.name: convert(port, arrays[port.name], notes) for port in ports}
+    dims = _solve(plan, ports, inputs)
     check_dimensions(plan, dims)
     return Bound(inputs, dims, notes)
 
@@ -126,30 +131,30 @@ def check_dimensions(plan: Plan, dims: Mapping[str, int]) -> None:
             )
 
 
-def _solve(plan: Plan, inputs: Mapping[str, Array]) -> dict[str, int]:
+def _solve(plan: Plan, ports: list[Port], inputs: Mapping[str, Array]) -> dict[str, int]:
     free = {d.identifier: d for d in plan.dimensions if not d.counter}
     dims: dict[str, int] = {}
     sizes = [
         (size, actual)
-        for port in plan.inputs
+        for port in ports
         for size, actual in zip(port.shape, inputs[port.name].shape, strict=False)
         if isinstance(size, str)
     ]
     for size, actual in sorted(sizes, key=lambda pair: pair[0] not in free):
-        unknown = [free[name] for name in re.findall(r"\w+", size) if name in free.keys() - dims]
+        unknown = [free[name] for name in identifiers(size) - dims.keys()]
         if size in free:
             dims.setdefault(size, actual)
-        elif len(set(unknown)) == 1:
+        elif len(unknown) == 1:
             name, low = unknown[0].identifier, unknown[0].low
             values = range(low, unknown[0].high + 1, unknown[0].step)
             dims[name] = next(
                 (v for v in values if evaluate(size, dims | {name: v}) == actual), low
             )
-    for port in plan.inputs:
+    for port in ports:
         if port.pitch:
             dims[port.pitch] = math.prod(inputs[port.name].shape[-2:])
     dims = {name: dims.get(name, dimension.low) for name, dimension in free.items()}
-    for port in plan.inputs:
+    for port in ports:
         actual_shape, wanted = inputs[port.name].shape, shape_at(port.shape, dims)
         if actual_shape != wanted:
             clash = wanted != port.shape and len(wanted) == len(actual_shape)

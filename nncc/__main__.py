@@ -1,0 +1,3 @@
+from nncc.cli import main
+
+main()

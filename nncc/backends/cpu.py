@@ -1,0 +1,38 @@
+"""The cpu back end: the project's own sources, built against its stand-in for CUDA."""
+
+from pathlib import Path
+
+from nncc.backends.cache import compiled
+from nncc.backends.harness import SERVER, SERVER_HEADER, Harness, model_source, project_sources
+from nncc.backends.toolchain import find_cxx
+from nncc.plan import Plan
+
+_FLAGS = ["-std=c++14", "-fno-strict-aliasing", "-DNNCC_CPU", "-Iruntime/cpu", "-pipe"]
+# Below this much work in a run, optimising takes longer than it saves.
+_FEW_OPERATIONS = 200_000
+
+
+def require(plan: Plan) -> None:
+    find_cxx()
+
+
+def open_device(directory: Path, plan: Plan, weights_file: bytes, reverse: bool = False) -> Harness:
+    return Harness(build(directory, plan), plan, weights_file, reverse=reverse)
+
+
+def build(directory: Path, plan: Plan) -> Path:
+    compiler = [*find_cxx(), *_FLAGS]
+    stand_in = sorted(directory.glob("runtime/cpu/*"))
+    shared = [f"runtime/cpu/{path.name}" for path in stand_in if path.suffix == ".cpp"]
+    objects = [
+        str(
+            compiled(
+                [*compiler, "-O2", "-c", source], directory, [*stand_in, SERVER, SERVER_HEADER]
+            )
+        )
+        for source in (*shared, str(SERVER))
+    ]
+    work = sum(launch.operations + launch.bytes for launch in plan.launches)
+    command = [*compiler, "-O2" if work > _FEW_OPERATIONS else "-O0", f"-iquote{SERVER.parent}"]
+    command += [*objects, "-x", "c++", "-", "-pthread"]
+    return compiled(command, directory, project_sources(directory), model_source(plan))

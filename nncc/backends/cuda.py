@@ -1,0 +1,33 @@
+"""The cuda back end: the project built with nvcc, and run on the GPU through its C interface."""
+
+from pathlib import Path
+
+from nncc.backends.cache import compiled
+from nncc.backends.harness import SERVER, SERVER_HEADER, Harness, model_source, project_sources
+from nncc.backends.toolchain import find_nvcc, require_gpu
+from nncc.plan import Plan
+
+
+def require(plan: Plan) -> None:
+    require_gpu(plan)
+    find_nvcc()
+
+
+def open_device(directory: Path, plan: Plan, weights_file: bytes, replay: bool = False) -> Harness:
+    return Harness(build(directory, plan, require_gpu(plan)), plan, weights_file, replay=replay)
+
+
+def build(directory: Path, plan: Plan, capability: int) -> Path:
+    nvcc = find_nvcc()
+    compiler = [
+        str(nvcc),
+        "-std=c++14",
+        "-O3",
+        f"-gencode=arch=compute_{capability},code=sm_{capability}",
+    ]
+    reads = [*project_sources(directory), SERVER_HEADER]
+    command = [*compiler, "-I.", f"-I{SERVER.parent}", "-c", "-x", "cu", "-"]
+    model = compiled(command, directory, reads, model_source(plan))
+    # The nvcc of NVIDIA's wheels looks for its runtime in lib64, but they put it in lib.
+    command = [*compiler, f"-L{nvcc.parents[1] / 'lib'}", str(model), str(SERVER)]
+    return compiled(command, directory, [SERVER, SERVER_HEADER])

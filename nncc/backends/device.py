@@ -1,0 +1,101 @@
+"""What every back end offers, and tensors on top of its bytes."""
+
+from collections.abc import Iterable, Mapping
+from typing import Protocol
+
+import numpy as np
+
+from nncc.arrays import Array, numpy_type, shape_at
+from nncc.plan import Buffer, Plan, Port, View
+from nncc.sizes import elements, evaluate
+
+Dims = Mapping[str, int]
+
+
+class Device(Protocol):
+    """A loaded project, with memory for its ports and its arena. A fault raises MismatchError."""
+
+    def write(self, buffer: Buffer, data: memoryview) -> None: ...
+
+    def read(self, buffer: Buffer, size: int) -> bytearray: ...
+
+    def poison(self) -> None:
+        """Fill the ports and the arena with NaN, so that no earlier result can pass for new."""
+
+    def launch(self, index: int, dims: Dims) -> None:
+        """Run one launch of the plan. State is read and written through its ports."""
+
+    def run(self, dims: Dims) -> None:
+        """Run the whole model, on the state that the last run left."""
+
+    def reset(self) -> None:
+        """Zero that state."""
+
+    def close(self) -> None: ...
+
+
+def region_sizes(plan: Plan) -> list[int]:
+    """The allocations of a back end: one for each input and each output, then the arena."""
+    ports = [buffer_of(plan, port.identifier).bytes for port in plan.inputs + plan.outputs]
+    return [*ports, plan.workspace_bytes]
+
+
+def region_of(plan: Plan, buffer: Buffer) -> int:
+    ports = [port.identifier for port in plan.inputs + plan.outputs]
+    return len(ports) if buffer.space == "arena" else ports.index(buffer.identifier)
+
+
+def buffer_of(plan: Plan, identifier: str) -> Buffer:
+    return next(buffer for buffer in plan.buffers if buffer.identifier == identifier)
+
+
+def is_counter(plan: Plan, port: Port) -> bool:
+    return any(d.counter in (port.name, port.identifier) for d in plan.dimensions)
+
+
+def visible_outputs(plan: Plan) -> list[Port]:
+    """The outputs that a run returns: state stays on the device, and counters become shapes."""
+    state = {state.output for state in plan.states}
+    return [port for port in plan.outputs if port.name not in state and not is_counter(plan, port)]
+
+
+def write_inputs(device: Device, plan: Plan, arrays: Mapping[str, Array]) -> None:
+    for port in plan.inputs:
+        if port.name in arrays:
+            data = np.ascontiguousarray(arrays[port.name]).reshape(-1).view(np.uint8)
+            device.write(buffer_of(plan, port.identifier), data.data)
+
+
+def with_counts(device: Device, plan: Plan, dims: Dims) -> dict[str, int]:
+    """`dims` and the sizes that the data has decided, kept in range even if the code is wrong."""
+    counted = dict(dims)
+    for dimension in plan.dimensions:
+        for port in plan.outputs:
+            if dimension.counter in (port.name, port.identifier):
+                count = np.frombuffer(device.read(buffer_of(plan, port.identifier), 4), np.int32)
+                counted[dimension.identifier] = int(count[0].clip(0, dimension.high))
+    return counted
+
+
+def read_ports(device: Device, plan: Plan, ports: Iterable[Port], dims: Dims) -> dict[str, Array]:
+    dims, arrays = with_counts(device, plan, dims), {}
+    for port in ports:
+        dtype = numpy_type(port.dtype)
+        size = elements(port.shape, dims) * dtype.itemsize
+        data = device.read(buffer_of(plan, port.identifier), size)
+        arrays[port.name] = np.frombuffer(data, dtype).reshape(shape_at(port.shape, dims))
+    return arrays
+
+
+def read_view(device: Device, plan: Plan, view: View, dims: Dims) -> tuple[Array, bytearray]:
+    """The tensor, and the start of its buffer, whose bytes it shares."""
+    buffer = buffer_of(plan, view.buffer)
+    dtype = numpy_type(buffer.dtype)
+    shape, strides = shape_at(view.shape, dims), shape_at(view.strides, dims)
+    if 0 in shape:
+        return np.empty(shape, dtype), bytearray()
+    start = evaluate(view.start, dims)
+    last = start + sum((n - 1) * max(stride, 0) for n, stride in zip(shape, strides, strict=True))
+    data = device.read(buffer, (last + 1) * dtype.itemsize)
+    byte_strides = [stride * dtype.itemsize for stride in strides]
+    return np.ndarray(shape, dtype, data, start * dtype.itemsize, byte_strides), data

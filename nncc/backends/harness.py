@@ -1,0 +1,139 @@
+"""A project's C interface, compiled into a server process and driven through its pipes."""
+
+import os
+import signal
+import struct
+import subprocess
+import tempfile
+import weakref
+from contextlib import suppress
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+from typing import IO, cast
+
+import jinja2
+import numpy as np
+
+from nncc.backends.device import Dims, region_of, region_sizes
+from nncc.errors import MismatchError
+from nncc.plan import Buffer, Plan
+from nncc.project.interface import given_dimensions, tensors
+
+TEMPLATES = Path(__file__).parents[1] / "templates"
+SERVER, SERVER_HEADER = TEMPLATES / "harness.cpp", TEMPLATES / "harness.h"
+
+# In the order of harness.cpp.
+Command = IntEnum(
+    "Command",
+    "CREATE WRITE READ POISON SET_DIMS LAUNCH RUN CAPTURE REPLAY RESET "
+    "TIME_RUN TIME_REPLAY TIME_LAUNCH DESCRIBE_DEVICE",
+    start=0,
+)
+
+
+@cache
+def _adapter() -> jinja2.Template:
+    text = (TEMPLATES / "harness_model.cu.jinja").read_text()
+    return cast(jinja2.Template, jinja2.Template(text, undefined=jinja2.StrictUndefined))
+
+
+def model_source(plan: Plan) -> str:
+    """Includes the project's sources, when it is compiled in the project's folder."""
+    dimensions = given_dimensions(plan)
+    return _adapter().render(name=plan.name, tensors=tensors(plan), dimensions=dimensions)
+
+
+def project_sources(directory: Path) -> list[Path]:
+    folders = (directory / name for name in ("include", "src", "runtime"))
+    return [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+
+
+class Harness:
+    """A Device. With `replay`, whole runs go through a CUDA graph."""
+
+    def __init__(
+        self,
+        program: Path,
+        plan: Plan,
+        weights_file: bytes,
+        reverse: bool = False,
+        replay: bool = False,
+    ) -> None:
+        self.plan, self.replay = plan, replay
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
+        self._process = subprocess.Popen(
+            [program, *map(str, (plan.capability, *region_sizes(plan)))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | {"NNCC_CPU_REVERSE": "1"} if reverse else None,
+        )
+        self._finalizer = weakref.finalize(self, _stop, self._process, self._log)
+        self.ask(Command.CREATE, weights_file, doing=f"{plan.name}_create")
+
+    def ask(
+        self,
+        command: Command,
+        payload: bytes | memoryview = b"",
+        index: int = 0,
+        offset: int = 0,
+        size: int = 0,
+        doing: str = "the run",
+        node: str | None = None,
+    ) -> bytearray:
+        requests, replies = self._process.stdin, self._process.stdout
+        assert requests and replies
+        with suppress(BrokenPipeError, struct.error):
+            requests.write(struct.pack("4q", command, index, offset, size or len(payload)))
+            requests.write(payload)
+            requests.flush()
+            (length,) = struct.unpack("q", replies.read(8))
+            if len(reply := replies.read(length)) == length:
+                return bytearray(reply)
+        raise MismatchError(f"{doing} failed: {self._cause()}", node=node)
+
+    def _cause(self) -> str:
+        status = self._process.wait()
+        self._log.seek(0)
+        lines = self._log.read(4096).decode(errors="replace").strip().splitlines()[:20]
+        if status < 0:
+            lines.insert(0, f"it crashed ({signal.strsignal(-status)})")
+        return "\n  ".join(lines) or f"it ended the process, with status {status}"
+
+    def set_dims(self, dims: Dims) -> None:
+        values = [dims[dimension.identifier] for dimension in given_dimensions(self.plan)]
+        self.ask(Command.SET_DIMS, np.array(values, np.int32).tobytes())
+
+    def write(self, buffer: Buffer, data: memoryview) -> None:
+        if data.nbytes:
+            self.ask(Command.WRITE, data, region_of(self.plan, buffer), buffer.offset)
+
+    def read(self, buffer: Buffer, size: int) -> bytearray:
+        region = region_of(self.plan, buffer)
+        return self.ask(Command.READ, b"", region, buffer.offset, size) if size else bytearray()
+
+    def poison(self) -> None:
+        self.ask(Command.POISON)
+
+    def launch(self, index: int, dims: Dims) -> None:
+        launch = self.plan.launches[index]
+        self.set_dims(dims)
+        doing, nodes = f'the launch "{launch.name}"', ", ".join(launch.nodes)
+        self.ask(Command.LAUNCH, index=index, doing=doing, node=nodes)
+
+    def run(self, dims: Dims) -> None:
+        self.set_dims(dims)
+        for command in (Command.CAPTURE, Command.REPLAY) if self.replay else (Command.RUN,):
+            self.ask(command)
+
+    def reset(self) -> None:
+        self.ask(Command.RESET)
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+def _stop(process: "subprocess.Popen[bytes]", log: IO[bytes]) -> None:
+    with suppress(BrokenPipeError), process, log:
+        process.kill()

@@ -1,0 +1,134 @@
+"""The pycuda back end: PyCUDA compiles the kernels, and the plan is launched from Python."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+from nncc.arrays import shape_at
+from nncc.backends.device import Dims, buffer_of, region_of, region_sizes
+from nncc.backends.toolchain import find_nvcc, require_gpu
+from nncc.errors import MismatchError, NnccError, ToolchainError
+from nncc.plan import Buffer, Plan
+from nncc.project.weights import HEADER
+
+
+def require(plan: Plan) -> None:
+    require_gpu(plan)
+    find_nvcc()
+    try:
+        import_module("pycuda.driver")
+    except ImportError as error:
+        raise ToolchainError(
+            f"PyCUDA is not usable ({error})", hint="`pip install pycuda`, or use `--backend cuda`"
+        ) from None
+
+
+def open_device(directory: Path, plan: Plan, weights_file: bytes) -> "PyCudaDevice":
+    return PyCudaDevice(directory, plan, weights_file)
+
+
+class PyCudaDevice:
+    def __init__(self, directory: Path, plan: Plan, weights_file: bytes) -> None:
+        self.plan, self.driver = plan, import_module("pycuda.driver")
+        self.driver.init()
+        # The primary context is the one that the CUDA runtime uses, and so PyTorch too.
+        self.context = self.driver.Device(0).retain_primary_context()
+        with self._current("loading"):
+            self._compile(directory.absolute())
+            self.sizes = [max(size, 1) for size in (*region_sizes(plan), plan.weights_bytes)]
+            self.regions = [self.driver.mem_alloc(size) for size in self.sizes]
+            if plan.weights_bytes:
+                self.driver.memcpy_htod(self.regions[-1], memoryview(weights_file)[HEADER.size :])
+        ports = {port.name: port.identifier for port in plan.inputs}
+        results = {port.name: port.identifier for port in plan.outputs}
+        self.states = [
+            (buffer_of(plan, ports[state.input]), buffer_of(plan, results[state.output]))
+            for state in plan.states
+        ]
+        self.reset()
+
+    def _compile(self, directory: Path) -> None:
+        try:
+            self.module = import_module("pycuda.compiler").SourceModule(
+                '#include "kernels.cuh"\n',
+                nvcc=str(find_nvcc()),
+                options=["-std=c++14"],
+                no_extern_c=True,
+                include_dirs=[str(directory / part) for part in ("src", "runtime", "")],
+            )
+        except self.driver.CompileError as error:
+            raise NnccError(f"PyCUDA cannot compile {directory}: {error}") from None
+        self.kernels = {}
+        for launch in sorted(self.plan.launches, key=lambda launch: launch.shared_bytes):
+            self.kernels[launch.kernel] = kernel = self.module.get_function(launch.kernel)
+            if launch.shared_bytes > 48 << 10:
+                limit = self.driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
+                kernel.set_attribute(limit, launch.shared_bytes)
+
+    @contextmanager
+    def _current(self, doing: str, node: str | None = None) -> Iterator[None]:
+        self.context.push()
+        try:
+            yield
+            self.driver.Context.synchronize()
+        except self.driver.Error as error:
+            raise MismatchError(f"{doing} failed: {error}", node=node) from None
+        finally:
+            self.driver.Context.pop()
+
+    def _address(self, buffer: Buffer) -> int:
+        region = -1 if buffer.space == "weights" else region_of(self.plan, buffer)
+        return int(self.regions[region]) + buffer.offset
+
+    def write(self, buffer: Buffer, data: memoryview) -> None:
+        with self._current("a copy to the GPU"):
+            if data.nbytes:
+                self.driver.memcpy_htod(self._address(buffer), data)
+
+    def read(self, buffer: Buffer, size: int) -> bytearray:
+        data = bytearray(size)
+        with self._current("a copy from the GPU"):
+            if size:
+                self.driver.memcpy_dtoh(data, self._address(buffer))
+        return data
+
+    def poison(self) -> None:
+        state = {region_of(self.plan, source) for source, _ in self.states}
+        with self._current("filling memory"):
+            for region in set(range(len(self.regions) - 1)) - state:
+                self.driver.memset_d8(self.regions[region], 0xFF, self.sizes[region])
+
+    def launch(self, index: int, dims: Dims) -> None:
+        launch = self.plan.launches[index]
+        sizes = {d.identifier: dims.get(d.identifier, d.high) for d in self.plan.dimensions}
+        grid = shape_at(launch.grid, sizes)
+        arguments = [
+            np.int32(sizes[name])
+            if name in sizes
+            else np.uintp(self._address(buffer_of(self.plan, name)))
+            for name in launch.arguments
+        ]
+        if min(grid) > 0:
+            with self._current(f'the launch "{launch.name}"', ", ".join(launch.nodes)):
+                self.kernels[launch.kernel](
+                    *arguments, grid=grid, block=(launch.threads, 1, 1), shared=launch.shared_bytes
+                )
+
+    def run(self, dims: Dims) -> None:
+        for index in range(len(self.plan.launches)):
+            self.launch(index, dims)
+        with self._current("keeping the state"):
+            for state, result in self.states:
+                self.driver.memcpy_dtod(self._address(state), self._address(result), state.bytes)
+
+    def reset(self) -> None:
+        with self._current("zeroing the state"):
+            for state, _ in self.states:
+                self.driver.memset_d8(self._address(state), 0, state.bytes)
+
+    def close(self) -> None:
+        # PyCUDA frees memory and modules in their own context when they are dropped.
+        self.regions, self.kernels, self.module = [], {}, None

@@ -1,0 +1,321 @@
+"""The command line: parses, calls the library and prints. The only place that renders errors.
+
+Each command imports what it needs, so that `nncc --help` does not wait for NumPy and ONNX.
+"""
+
+import logging
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from nncc.errors import NnccError
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+
+
+def _several(flag: str, metavar: str, text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = Option(flag, metavar=metavar, help=f"{text} Repeatable.")
+    return option
+
+
+Texts = list[str] | None
+Model = Annotated[Path, Argument(metavar="MODEL", help="An ONNX file.")]
+Project = Annotated[Path, Argument(metavar="DIR", help="A project that `nncc build` wrote.")]
+Backend = Annotated[
+    str, Option(metavar="auto|pycuda|cuda|cpu", help="Where to run. auto takes the first there is.")
+]
+Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results as JSON.")]
+
+Name = Annotated[str | None, Option(help="The prefix of C names. [default: the file's stem]")]
+Precision = Annotated[
+    str, Option(metavar="fp32|tf32|fp16", help="The arithmetic. fp32 keeps the model's own types.")
+]
+Winograd = Annotated[str, Option(metavar="auto|off|f2|f4", help="For 3x3 convolutions.")]
+Archs = Annotated[Texts, _several("--arch", "sm_87", "A target GPU, instead of sm_80 and later.")]
+Dims = Annotated[Texts, _several("--dim", "NAME=SIZE", "A dimension: 8, 1..32 or 32..640/32.")]
+Shapes = Annotated[Texts, _several("--shape", "INPUT=SHAPE", "Such as 1x3x224x224 or 1..8x576.")]
+Constants = Annotated[Texts, _several("--const", "INPUT=VALUE", "Fix an input: 16000, or a .npy.")]
+Inputs = Annotated[Texts, _several("--input", "TENSOR", "Start the model at this tensor.")]
+Outputs = Annotated[Texts, _several("--output", "TENSOR", "End the model at this tensor.")]
+Golden = Annotated[Texts, _several("--golden", "DATA.npz", "Inputs, and maybe outputs, to check.")]
+Plugins = Annotated[Texts, _several("--plugin", "FILE.py", "Operators defined with @nncc.op.")]
+States = Annotated[Texts, _several("--state", "OUTPUT=INPUT", "Feed this back between runs.")]
+Images = Annotated[
+    Texts,
+    _several(
+        "--image", "INPUT=SPEC", "Take 8-bit pixels: grey, or bgr,mean=124:116:104,scale=0.017."
+    ),
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("nncc", version("nncc-cuda"))
+        raise typer.Exit
+
+
+@app.callback()
+def nncc(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Compiles an ONNX model into a readable, self-contained CUDA C project.
+
+    \b
+      nncc build model.onnx -o project
+      nncc verify project
+      make -C project check
+
+    Exit status: 0 done, 1 outputs differ, 2 bad input, 3 missing toolchain or device.
+    """
+
+
+@app.command()
+def build(
+    model: Model,
+    directory: Annotated[Path, Option("-o", metavar="DIR", help="Where to write the project.")],
+    name: Name = None,
+    precision: Precision = "fp32",
+    archs: Archs = None,
+    winograd: Winograd = "auto",
+    dims: Dims = None,
+    shapes: Shapes = None,
+    constants: Constants = None,
+    inputs: Inputs = None,
+    outputs: Outputs = None,
+    golden: Golden = None,
+    plugins: Plugins = None,
+    tuning: Annotated[Path | None, Option(metavar="FILE", help="From `nncc tune`.")] = None,
+    states: States = None,
+    images: Images = None,
+    check: Annotated[bool, Option("--check", help="Write nothing; fail if DIR differs.")] = False,
+    force: Annotated[bool, Option("--force", help="Overwrite edited and foreign files.")] = False,
+) -> None:
+    """Compile a model into a CUDA C project. Needs no GPU.
+
+    \b
+      nncc build resnet18.onnx -o resnet --precision fp16 --arch sm_87
+      nncc build faces.onnx -o faces --dim height=32..640/32 --dim width=32..640/32
+      nncc build vad.onnx -o vad --shape input=1x576 --const sr=16000 --state stateN=state
+    """
+    from nncc import api
+
+    plan = api.build(
+        model,
+        directory,
+        name=name,
+        precision=precision,
+        archs=archs or (),
+        winograd=winograd,
+        dims=dims or (),
+        shapes=shapes or (),
+        constants=constants or (),
+        inputs=inputs or (),
+        outputs=outputs or (),
+        golden=golden or (),
+        plugins=plugins or (),
+        tuning=tuning,
+        states=states or (),
+        images=images or (),
+        check=check,
+        force=force,
+    )
+    print(
+        f"{directory} is up to date"
+        if check
+        else f"wrote {directory}: {len(plan.launches)} launch{'es' * (len(plan.launches) != 1)}, "
+        f"{plan.weights_bytes:,} bytes of weights, {plan.workspace_bytes:,} of workspace"
+    )
+
+
+@app.command()
+def verify(
+    directory: Project,
+    backend: Backend = "auto",
+    inputs: Annotated[
+        Path | None, Option(metavar="DATA.npz", help="Use these instead of the golden data.")
+    ] = None,
+    tolerance: Annotated[
+        float | None, Option(min=0, metavar="T", help="[default: 1e-4 in fp32, otherwise 2e-2]")
+    ] = None,
+    json: Json = None,
+    junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML, for CI.")] = None,
+) -> None:
+    """Compare every launch and output with the NumPy reference.
+
+    Each element must hold |got - want| <= T (|want| + rms(want)).
+
+    \b
+      nncc verify resnet
+      nncc verify resnet --backend cpu --junit report.xml
+    """
+    from nncc import console
+    from nncc.tools import reports, verify
+
+    with console.progress_bar() as progress:
+        report = verify.verify(directory, backend, inputs, tolerance, progress)
+    console.show_verification(report)
+    if json:
+        reports.write_json(json, report.to_json())
+    if junit:
+        junit.write_text(report.to_junit(), encoding="utf-8")
+    report.raise_for_failure()
+
+
+@app.command()
+def run(
+    directory: Project,
+    inputs: Annotated[Path, Option(metavar="IN.npz", help="Arrays under the inputs' names.")],
+    outputs: Annotated[Path, Option(metavar="OUT.npz", help="Where to write the outputs.")],
+    backend: Backend = "auto",
+) -> None:
+    """Run a project once.
+
+    \b
+      nncc run resnet --inputs photo.npz --outputs scores.npz
+    """
+    from nncc import arrays, console, session
+
+    given = arrays.read_npz(inputs)
+    with console.progress_bar(), session.load(directory, backend) as model:
+        results = model.run(given)
+    arrays.write_npz(outputs, results)
+    rows = [(name, array.dtype, arrays.shown(array.shape)) for name, array in results.items()]
+    console.table(("output", "type", "shape"), rows)
+
+
+@app.command()
+def weights(
+    model: Model,
+    directory: Annotated[Path, Option("--for", metavar="DIR", help="The project that shipped.")],
+    file: Annotated[Path, Option("-o", metavar="FILE", help="Where to write the weights.")],
+) -> None:
+    """Pack retrained weights for code that has already shipped.
+
+    \b
+      nncc weights retrained.onnx --for resnet -o weights-2.bin
+    """
+    from nncc import api
+
+    api.pack_weights(model, directory, file)
+    print(f"wrote {file}")
+
+
+@app.command()
+def bench(
+    directory: Project,
+    runs: Annotated[int, Option(min=1, max=10**6, help="How many runs to time.")] = 1000,
+    json: Json = None,
+) -> None:
+    """Time a project on the GPU, and each launch against its roofline.
+
+    \b
+      nncc bench resnet --json times.json
+    """
+    from nncc import console
+    from nncc.tools import bench, reports
+
+    with console.progress_bar() as progress:
+        result = bench.bench(directory, runs, progress=progress)
+    console.show_benchmark(result)
+    if json:
+        reports.write_json(json, asdict(result))
+
+
+@app.command("eval")
+def evaluate(
+    directory: Project,
+    data: Annotated[Path, Option(metavar="DATA.npz", help="Inputs, with samples on axis 0.")],
+    labels: Annotated[str | None, Option(metavar="ARRAY", help="The true classes.")] = None,
+    scores: Annotated[
+        str | None, Option(metavar="OUTPUT", help="What the labels judge. [default: the first]")
+    ] = None,
+    losses: Annotated[
+        Texts, _several("--loss", "OUTPUT=WEIGHT", "Otherwise 1 for a loss operator's, else 0.")
+    ] = None,
+    iter_size: Annotated[int, Option(min=1, metavar="K", help="Batches in an iteration.")] = 1,
+    average_loss: Annotated[int, Option(min=1, metavar="N", help="Iterations to smooth over.")] = 1,
+    min_accuracy: Annotated[
+        float | None, Option(min=0, max=1, metavar="SHARE", help="Fail below this top-1 accuracy.")
+    ] = None,
+    min_agreement: Annotated[
+        float | None, Option(min=0, max=1, metavar="SHARE", help="Fail below this agreement.")
+    ] = None,
+    max_loss: Annotated[float | None, Option(metavar="LOSS", help="Fail above this loss.")] = None,
+    json: Json = None,
+    backend: Backend = "auto",
+) -> None:
+    """Measure accuracy, loss and agreement over a data set.
+
+    A sample agrees when it is within verify's tolerance of the reference and has the same best
+    class. A batch's loss is the sum over outputs of weight times the sum of the elements.
+
+    \b
+      nncc eval digits --data test.npz --labels y --min-accuracy 0.96
+      nncc eval net --data test.npz --loss main=1 --loss auxiliary=0.3 --average-loss 10
+    """
+    from nncc import arrays, console
+    from nncc.tools import evaluate, reports
+
+    if min_accuracy is not None and not labels:
+        raise NnccError("--min-accuracy needs --labels")
+    try:
+        weights = {name: float(w) for name, w in (text.rsplit("=", 1) for text in losses or ())}
+    except ValueError:
+        raise NnccError("cannot read --loss", hint="write --loss OUTPUT=0.3") from None
+    with console.progress_bar() as progress:
+        result = evaluate.evaluate(
+            directory,
+            arrays.read_npz(data),
+            labels=labels,
+            scores=scores,
+            losses=weights,
+            iter_size=iter_size,
+            average_loss=average_loss,
+            backend=backend,
+            progress=progress,
+        )
+    console.show_evaluation(result)
+    if json:
+        reports.write_json(json, asdict(result))
+    result.require(min_accuracy, min_agreement, max_loss)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _report("note" if record.levelno < logging.WARNING else "warning", record.getMessage())
+
+
+_NOTES = _Notes()
+
+
+def _report(kind: str, text: str) -> None:
+    from nncc.console import printable
+
+    print(f"{kind}: {printable(text)}", file=sys.stderr)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logging.getLogger("nncc").addHandler(_NOTES)
+    logging.getLogger("nncc").setLevel(logging.INFO)
+    try:
+        app(arguments, prog_name="nncc")
+    except NnccError as error:
+        _report("error", str(error))
+        sys.exit(error.exit_status)
+    except OSError as error:
+        _report("error", f"{error.filename}: {error.strerror}" if error.filename else str(error))
+        sys.exit(NnccError.exit_status)

@@ -1,0 +1,80 @@
+"""Runs a generated project from Python."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
+from typing import Self
+
+from numpy.typing import ArrayLike
+
+from nncc import backends
+from nncc.arrays import Array, Bound, bind
+from nncc.backends.device import Device, read_ports, visible_outputs, write_inputs
+from nncc.errors import MismatchError, NnccError
+from nncc.manifest import read_manifest
+from nncc.project.weights import read_weights
+
+log = logging.getLogger(__name__)
+
+
+class Session:
+    """A project, compiled and loaded. With state, each run continues from the last."""
+
+    def __init__(self, directory: str | Path, backend: str = "auto") -> None:
+        self.directory = Path(directory)
+        self.plan = read_manifest(directory)
+        self.backend = backends.choose(backend, self.plan)
+        self._noted: set[str] = set()
+        self._device = self._open()
+
+    def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
+        """The outputs by name, for inputs by name, all in the model's own shapes and types."""
+        for state in self.plan.states:
+            if state.input in inputs:
+                raise NnccError(
+                    f'"{state.input}" is state, which stays on the device',
+                    hint="leave it out: it starts at zero",
+                )
+        bound = bind(self.plan, inputs)
+        for note in sorted(set(bound.notes) - self._noted):
+            log.info("%s", note)
+            self._noted.add(note)
+        write_inputs(self._device, self.plan, bound.arrays)
+        try:
+            self._device.run(bound.dims)
+        except MismatchError:
+            self._blame_a_launch(bound)
+            raise
+        return read_ports(self._device, self.plan, visible_outputs(self.plan), bound.dims)
+
+    def reset(self) -> None:
+        """Zero the state."""
+        self._device.reset()
+
+    def close(self) -> None:
+        self._device.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _open(self) -> Device:
+        path = self.directory / "weights.bin"
+        read_weights(path, self.plan)
+        return backends.open_device(self.backend, self.directory, self.plan, path.read_bytes())
+
+    def _blame_a_launch(self, bound: Bound) -> None:
+        """A failed run does not say where it failed, but single launches do."""
+        if self.backend != "pycuda":
+            with closing(self._open()) as device:
+                write_inputs(device, self.plan, bound.arrays)
+                for index in range(len(self.plan.launches)):
+                    device.launch(index, bound.dims)
+
+
+def load(directory: str | Path, backend: str = "auto") -> Session:
+    """Load the project in `directory` on the pycuda, cuda or cpu back end, or the first there is."""
+    return Session(directory, backend)

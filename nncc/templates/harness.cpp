@@ -1,0 +1,172 @@
+// Serves a model to nncc/backends/harness.py over stdin and stdout, in a process of its own, so
+// that a kernel which crashes takes nothing else with it. Any failure ends the process.
+// Arguments: the capability to imitate on a CPU, then the bytes of each tensor and of the arena.
+#include "harness.h"
+
+#include <cuda_runtime.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include <vector>
+
+namespace {
+
+enum Command : int64_t {
+  create, write_region, read_region, poison, set_dims, launch, run, capture, replay, reset,
+  time_run, time_replay, time_launch, describe_device
+};
+
+// Followed by `bytes` of payload, except for read_region, where they are the reply's.
+struct Request {
+  Command command;
+  int64_t index, offset, bytes;
+};
+
+// Timing a graph of this many copies of a launch divides the cost of the events by as much.
+constexpr int copies = 20;
+
+std::vector<void*> regions;
+std::vector<size_t> sizes;
+std::vector<int32_t> dims;
+cudaStream_t stream;
+
+void fail(const char* cause) {
+  fprintf(stderr, "%s\n", cause);
+  _exit(1);
+}
+
+void check(cudaError_t error) {
+  if (error != cudaSuccess) fail(cudaGetErrorString(error));
+}
+
+void check(int status) {
+  if (status == 0) return;
+  check(cudaGetLastError());
+  fail(harness::status_string(status));
+}
+
+template <class T>
+std::vector<char> bytes_of(const std::vector<T>& values) {
+  const char* start = reinterpret_cast<const char*>(values.data());
+  return {start, start + values.size() * sizeof(T)};
+}
+
+// The microseconds that each of `count` calls of `enqueue` takes on the device.
+template <class Enqueue>
+std::vector<char> measure(int64_t count, int divisor, Enqueue enqueue) {
+  cudaEvent_t start, end;
+  check(cudaEventCreate(&start));
+  check(cudaEventCreate(&end));
+  std::vector<float> times(count);
+  for (float& time : times) {
+    check(cudaEventRecord(start, stream));
+    check(enqueue());
+    check(cudaEventRecord(end, stream));
+    check(cudaEventSynchronize(end));
+    check(cudaEventElapsedTime(&time, start, end));
+    time *= 1000.0f / divisor;
+  }
+  check(cudaEventDestroy(start));
+  check(cudaEventDestroy(end));
+  return bytes_of(times);
+}
+
+std::vector<char> measure_launch(int index, int64_t count) {
+  cudaGraph_t graph;
+  cudaGraphExec_t executable;
+  check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+  for (int i = 0; i < copies; ++i) {
+    check(harness::run_launch(index, regions.data(), dims.data(), stream));
+  }
+  check(cudaStreamEndCapture(stream, &graph));
+#if CUDART_VERSION >= 12000
+  check(cudaGraphInstantiate(&executable, graph, 0));
+#else
+  check(cudaGraphInstantiate(&executable, graph, nullptr, nullptr, 0));
+#endif
+  const auto times = measure(count, copies, [&] { return cudaGraphLaunch(executable, stream); });
+  check(cudaGraphExecDestroy(executable));
+  check(cudaGraphDestroy(graph));
+  return times;
+}
+
+// A line of numbers, where 0 is unknown, and then the name.
+std::vector<char> describe() {
+  char text[400] = "0 0 0 0 0 CPU";
+#ifndef NNCC_CPU
+  cudaDeviceProp device;
+  check(cudaGetDeviceProperties(&device, 0));
+  int clock = 0, memory_clock = 0;
+  cudaDeviceGetAttribute(&clock, cudaDevAttrClockRate, 0);
+  cudaDeviceGetAttribute(&memory_clock, cudaDevAttrMemoryClockRate, 0);
+  snprintf(text, sizeof text, "%d%d %d %d %d %d %s", device.major, device.minor,
+           device.multiProcessorCount, clock, memory_clock, device.memoryBusWidth, device.name);
+#endif
+  return {text, text + sizeof text};
+}
+
+std::vector<char> serve(const Request& request, std::vector<char>& data) {
+  const auto place = [&] { return static_cast<char*>(regions[request.index]) + request.offset; };
+  const auto run_all = [] { return harness::run(regions.data(), dims.data(), stream); };
+  const auto replay_all = [] { return harness::replay(stream); };
+  switch (request.command) {
+    case create: check(harness::create(data.data(), data.size(), regions.back(), sizes.back())); break;
+    case write_region:
+      check(cudaMemcpyAsync(place(), data.data(), data.size(), cudaMemcpyHostToDevice, stream));
+      break;
+    case read_region:
+      check(cudaMemcpy(data.data(), place(), data.size(), cudaMemcpyDeviceToHost));
+      return data;
+    case poison:
+      for (size_t i = 0; i < regions.size(); ++i) {
+        check(cudaMemsetAsync(regions[i], 0xff, sizes[i], stream));
+      }
+      break;
+    case set_dims: {
+      const int32_t* values = reinterpret_cast<const int32_t*>(data.data());
+      dims.assign(values, values + data.size() / sizeof *values);
+      break;
+    }
+    case launch: check(harness::run_launch(request.index, regions.data(), dims.data(), stream)); break;
+    case run: check(run_all()); break;
+    case capture: check(harness::capture(regions.data(), dims.data())); break;
+    case replay: check(replay_all()); break;
+    case reset: check(harness::reset(stream)); break;
+    case time_run: return measure(request.offset, 1, run_all);
+    case time_replay: return measure(request.offset, 1, replay_all);
+    case time_launch: return measure_launch(request.index, request.offset);
+    case describe_device: return describe();
+  }
+  return {};
+}
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  // What a kernel prints must not mix with the replies.
+  FILE* replies = fdopen(dup(STDOUT_FILENO), "w");
+  dup2(STDERR_FILENO, STDOUT_FILENO);
+#ifdef NNCC_CPU
+  nncc_cpu_set_capability(atoi(arguments[1]));
+#endif
+  check(cudaStreamCreate(&stream));
+  for (int i = 2; i < count; ++i) {
+    const size_t bytes = strtoull(arguments[i], nullptr, 10);
+    sizes.push_back(bytes ? bytes : 1);
+    regions.push_back(nullptr);
+    check(cudaMalloc(&regions.back(), sizes.back()));
+  }
+  for (Request request; fread(&request, sizeof request, 1, stdin) == 1;) {
+    std::vector<char> data(request.bytes);
+    const bool has_payload = request.bytes && request.command != read_region;
+    if (has_payload && fread(data.data(), data.size(), 1, stdin) != 1) break;
+    const std::vector<char> reply = serve(request, data);
+    check(cudaStreamSynchronize(stream));
+    const int64_t bytes = reply.size();
+    fwrite(&bytes, sizeof bytes, 1, replies);
+    if (bytes) fwrite(reply.data(), bytes, 1, replies);
+    fflush(replies);
+  }
+  _exit(0);
+}

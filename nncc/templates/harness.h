@@ -1,0 +1,18 @@
+// What harness.cpp needs of a model: its C interface under fixed names, with arguments in arrays.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace harness {
+
+// Each returns the model's status, where 0 is success.
+int create(const void* weights_file, size_t bytes, void* workspace, size_t workspace_bytes);
+int run(void* const* tensors, const int32_t* dims, void* stream);
+int capture(void* const* tensors, const int32_t* dims);
+int replay(void* stream);
+int run_launch(int launch, void* const* tensors, const int32_t* dims, void* stream);
+int reset(void* stream);
+const char* status_string(int status);
+
+}  // namespace harness

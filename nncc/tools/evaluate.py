@@ -1,0 +1,191 @@
+"""Runs a project over a data set in batches: means, accuracy, weighted loss and agreement."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+
+from nncc.arrays import Array, bind, given_inputs, is_float, shown
+from nncc.backends.device import visible_outputs
+from nncc.errors import MismatchError, NnccError
+from nncc.plan import Plan, Port, Size
+from nncc.session import load
+from nncc.tools import Progress, silent
+from nncc.tools.referee import Referee
+
+
+@dataclass(frozen=True)
+class OutputSummary:
+    mean: float
+    loss_weight: float
+    error: float  # the worst against the reference, as verify measures it
+    agreement: float  # the share of samples that agree with the reference: see _agrees
+
+
+@dataclass(frozen=True)
+class Iteration:
+    loss: float  # the mean over its batches
+    smoothed: float  # the mean over the last iterations, this one included
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    backend: str
+    samples: int
+    batches: int
+    outputs: dict[str, OutputSummary]
+    top1: float | None
+    top5: float | None
+    loss: float  # the mean over all batches
+    iterations: list[Iteration]
+
+    def require(self, accuracy: float | None, agreement: float | None, loss: float | None) -> None:
+        """Raise unless the results are at least as good as the thresholds given."""
+        least = min(output.agreement for output in self.outputs.values())
+        if accuracy is not None and (self.top1 or 0) < accuracy:
+            raise MismatchError(f"the top-1 accuracy, {self.top1:g}, is below {accuracy:g}")
+        if agreement is not None and least < agreement:
+            raise MismatchError(f"the agreement, {least:g}, is below {agreement:g}")
+        if loss is not None and not self.loss <= loss:
+            raise MismatchError(f"the loss, {self.loss:g}, is above {loss:g}")
+
+
+def evaluate(
+    directory: str | Path,
+    data: Mapping[str, Array],
+    *,
+    labels: str | None = None,
+    scores: str | None = None,
+    losses: Mapping[str, float] | None = None,
+    iter_size: int = 1,
+    average_loss: int = 1,
+    backend: str = "auto",
+    progress: Progress = silent,
+) -> Evaluation:
+    """`data` holds every input with the samples along its first axis.
+
+    `labels` names the array of true classes, and `scores` the output that they judge.
+    """
+    with load(directory, backend) as session:
+        plan, referee = session.plan, Referee(Path(directory), session.plan)
+        ports = {port.name: port for port in visible_outputs(plan)}
+        scores = scores or next(iter(ports))
+        for name in (*(losses or ()), scores):
+            if name not in ports:
+                raise NnccError(f'the model has no output "{name}"', hint=_choices(ports))
+        weights = {name: (losses or {}).get(name, float(p.loss)) for name, p in ports.items()}
+        axis, samples = _sample_axis(plan, data, labels)
+        seen: dict[str, list[tuple[float, int, float, int]]] = defaultdict(list)
+        batch_losses, ranks = [], []
+        for start, count, inputs, padded in _batches(plan, data, axis, samples):
+            progress("samples", start, samples)
+            got, bound = session.run(inputs), bind(plan, inputs)
+            want = referee.run(bound.arrays, bound.dims)
+            for name, port in ports.items():
+                per_sample = port.shape[:1] == (axis,)
+                if padded and not per_sample:
+                    raise NnccError(
+                        f'the last batch is short, and padding it would change "{name}"',
+                        hint="build with a range of batch sizes from 1, such as --dim batch=1..32",
+                    )
+                if per_sample:
+                    got[name], want[name] = got[name][:count], want[name][:count]
+                verdict = referee.judge(name, got[name], want[name])
+                agreeing = count * (not verdict.problem)
+                if per_sample:
+                    agreeing = sum(
+                        _agrees(referee, name, *pair)
+                        for pair in zip(got[name], want[name], strict=True)
+                    )
+                total = float(got[name].astype(np.float64).sum())
+                seen[name].append((total, got[name].size, verdict.error, agreeing))
+            batch_losses.append(sum(w * seen[name][-1][0] for name, w in weights.items() if w))
+            if labels:
+                ranks += _ranks(ports[scores], got[scores], data[labels][start : start + count])
+    outputs = {}
+    for name, rows in seen.items():
+        totals, sizes, errors, agreed = zip(*rows, strict=True)
+        mean = sum(totals) / max(sum(sizes), 1)
+        outputs[name] = OutputSummary(mean, weights[name], max(errors), sum(agreed) / samples)
+    top1 = fmean(rank < 1 for rank in ranks) if labels else None
+    top5 = fmean(rank < 5 for rank in ranks) if labels and is_float(got[scores].dtype) else None
+    iterations = _iterations(batch_losses, iter_size, average_loss)
+    loss = float(np.mean(batch_losses))
+    return Evaluation(
+        session.backend, samples, len(batch_losses), outputs, top1, top5, loss, iterations
+    )
+
+
+def _choices(names: Mapping[str, object]) -> str:
+    return "there is " + (", ".join(f'"{name}"' for name in names) or "nothing")
+
+
+def _sample_axis(plan: Plan, data: Mapping[str, Array], labels: str | None) -> tuple[Size, int]:
+    """The model's batch size, and the number of samples in the data."""
+    inputs = given_inputs(plan)
+    if not (axis := next((port.shape[0] for port in inputs if port.shape), None)):
+        raise NnccError("the model has no input with a batch axis")
+    for name in filter(None, (*(port.name for port in inputs), labels)):
+        if name not in data:
+            raise NnccError(f'the data has no array "{name}"', hint=_choices(data))
+    batched = [port.name for port in inputs if port.shape[:1] == (axis,)]
+    lengths = {name: sum(data[name].shape[:1]) for name in filter(None, (*batched, labels))}
+    if len(set(lengths.values())) > 1 or 0 in lengths.values():
+        found = ", ".join(f'{length} in "{name}"' for name, length in lengths.items())
+        raise NnccError(f"the arrays must hold equally many samples, and some: {found}")
+    return axis, lengths[batched[0]]
+
+
+def _batches(
+    plan: Plan, data: Mapping[str, Array], axis: Size, samples: int
+) -> Iterator[tuple[int, int, dict[str, Array], bool]]:
+    """The largest batches that the build takes. A short one is padded if it has to be."""
+    sizes = [axis] if isinstance(axis, int) else []
+    for dimension in plan.dimensions:
+        if dimension.identifier == axis:
+            sizes = [n for n in range(dimension.low, dimension.high + 1) if not n % dimension.step]
+    if not sizes:
+        raise NnccError(f"the first axis of the inputs is {axis}, which is no batch size")
+    for start in range(0, samples, sizes[-1]):
+        count = min(sizes[-1], samples - start)
+        rows = np.arange(start, start + next(n for n in sizes if n >= count)).clip(max=samples - 1)
+        inputs = {
+            port.name: data[port.name][rows] if port.shape[:1] == (axis,) else data[port.name]
+            for port in given_inputs(plan)
+        }
+        yield start, count, inputs, len(rows) > count
+
+
+def _agrees(referee: Referee, name: str, got: Array, want: Array) -> bool:
+    """A sample agrees when it is within verify's tolerance and a vector's best entry is the same."""
+    if referee.judge(name, np.asarray(got), np.asarray(want)).problem:
+        return False
+    return (
+        np.squeeze(want).ndim != 1 or not want.size or bool(want.flat[got.argmax()] == want.max())
+    )
+
+
+def _ranks(port: Port, scores: Array, labels: Array) -> list[int]:
+    """For each sample, how many classes come before the true one. An integer output is a class."""
+    if labels.dtype.kind not in "iu" or labels.size != len(labels):
+        raise NnccError("the labels must be one integer for each sample")
+    if scores.shape[:1] != labels.shape[:1]:
+        raise NnccError(f'"{port.name}" has the shape {shown(port.shape)}, not a row a sample')
+    scores, labels = scores.reshape(len(labels), -1), labels.reshape(-1, 1)
+    if scores.shape[1] == 1 and not is_float(scores.dtype):
+        return [int(wrong) for wrong in (scores != labels).flat]
+    if labels.min() < 0 or labels.max() >= scores.shape[1]:
+        raise NnccError(f'a label is not among the {scores.shape[1]} classes of "{port.name}"')
+    order = np.argsort(-scores.astype(np.float64), axis=1, kind="stable")
+    return [int(rank) for rank in (order == labels).argmax(axis=1)]
+
+
+def _iterations(losses: list[float], iter_size: int, window: int) -> list[Iteration]:
+    means = [float(np.mean(losses[i : i + iter_size])) for i in range(0, len(losses), iter_size)]
+    return [
+        Iteration(loss, float(np.mean(means[max(0, index + 1 - window) : index + 1])))
+        for index, loss in enumerate(means)
+    ]

@@ -1,0 +1,273 @@
+"""Checks a project against the NumPy reference: launch by launch, and then as a whole."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from nncc import backends
+from nncc.arrays import Array, Bound, bind, convert, is_float, read_npz
+from nncc.backends import cpu, cuda
+from nncc.backends.device import (
+    Device,
+    buffer_of,
+    is_counter,
+    read_ports,
+    read_view,
+    visible_outputs,
+    with_counts,
+    write_inputs,
+)
+from nncc.errors import MismatchError, NnccError
+from nncc.manifest import read_manifest
+from nncc.plan import Launch, Plan
+from nncc.project.weights import HEADER, MAGIC, read_weights, with_header
+from nncc.tools import Progress, silent
+from nncc.tools.referee import Referee
+from nncc.tools.reports import remember
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Check:
+    """One tensor compared, or one fault."""
+
+    stage: str
+    case: str
+    launch: str | None = None
+    tensor: str | None = None
+    error: float = 0.0  # as in Comparison
+    problem: str | None = None
+
+    @property
+    def severity(self) -> tuple[bool, float]:
+        return bool(self.problem), self.error
+
+
+@dataclass(frozen=True)
+class Report:
+    plan: Plan
+    backend: str
+    tolerance: float
+    checks: tuple[Check, ...]
+
+    @property
+    def failures(self) -> list[Check]:
+        """Those that name a launch come first, in the order that they were found."""
+        return sorted((c for c in self.checks if c.problem), key=lambda c: c.launch is None)
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    @property
+    def first_wrong_launch(self) -> Launch | None:
+        name = self.failures[0].launch if self.failures else None
+        return next((launch for launch in self.plan.launches if launch.name == name), None)
+
+    def worst(self) -> dict[str, Check]:
+        """The worst check of each launch that has one, by name."""
+        ranked = sorted(self.checks, key=lambda check: check.severity)
+        return {check.launch: check for check in ranked if check.launch}
+
+    def raise_for_failure(self) -> None:
+        if self.failures:
+            check, launch = self.failures[0], self.first_wrong_launch
+            lines = [f'the first wrong launch is "{launch.name}"'] if launch else []
+            lines += [_describe(c) for c in self.failures if c is check or c.stage == "weights"]
+            raise MismatchError(
+                "\n  ".join(lines), node=", ".join(launch.nodes) if launch else None
+            )
+
+    def to_json(self) -> dict[str, Any]:
+        launch, worst = self.first_wrong_launch, self.worst()
+        return {
+            "name": self.plan.name,
+            "layout_hash": self.plan.layout_hash,
+            "backend": self.backend,
+            "tolerance": self.tolerance,
+            "passed": self.passed,
+            "first_wrong_launch": launch and {**asdict(self.failures[0]), "nodes": launch.nodes},
+            "launches": {k: {"error": c.error, "passed": not c.problem} for k, c in worst.items()},
+            "checks": [asdict(check) for check in self.checks],
+        }
+
+    def to_junit(self) -> str:
+        counts = {"tests": str(len(self.checks)), "failures": str(len(self.failures))}
+        suite = ElementTree.Element("testsuite", counts, name=self.plan.name)
+        for check in self.checks:
+            name = ": ".join(filter(None, (check.case, check.launch, check.tensor)))
+            group = f"{self.plan.name}.{check.stage}"
+            case = ElementTree.SubElement(suite, "testcase", classname=group, name=name)
+            if check.problem:
+                ElementTree.SubElement(case, "failure", message=_describe(check))
+        ElementTree.indent(suite)
+        # XML cannot hold most control characters, even escaped.
+        text = ElementTree.tostring(suite, encoding="unicode")
+        return re.sub("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text) + "\n"
+
+
+def _describe(check: Check) -> str:
+    tensor = f', tensor "{check.tensor}"' if check.tensor else ""
+    return f"{check.case} ({check.stage}){tensor}: {check.problem}"
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    inputs: Bound
+    expected: dict[str, dict[str, Array]]  # outputs, by who expects them
+
+
+def verify(
+    directory: str | Path,
+    backend: str = "auto",
+    inputs: str | Path | None = None,
+    tolerance: float | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Verify on the golden cases, or on the .npz file `inputs`. With state, cases are frames."""
+    directory, plan = Path(directory), read_manifest(directory)
+    cases = _read_cases(directory, plan, inputs)
+    backend = backends.choose(backend, plan)
+    referee = Referee(directory, plan, tolerance)
+    weights, checks = _weights_file(directory / "weights.bin", plan)
+    project = directory, plan, weights
+
+    with closing(backends.open_device(backend, *project)) as device:
+        checks += _step("launches", device, referee, cases, progress)
+    # PyCUDA skips the host code, so whole runs always go through the C API.
+    stages: dict[str, Callable[[], Device]] = (
+        {
+            "run": partial(cpu.open_device, *project),
+            "reversed threads": partial(cpu.open_device, *project, reverse=True),
+        }
+        if backend == "cpu"
+        else {
+            "run": partial(cuda.open_device, *project),
+            "graph replay": partial(cuda.open_device, *project, replay=True),
+        }
+    )
+    for stage, open_device in stages.items():
+        with closing(open_device()) as device:
+            found = list(_run(stage, device, referee, cases, progress))
+        if any(c.problem for c in found) and not any(c.problem and c.launch for c in checks):
+            with closing(open_device()) as device:
+                found += [c for c in _step(stage, device, referee, cases, progress) if c.problem]
+        checks += found
+    report = Report(plan, backend, referee.tolerance, tuple(checks))
+    remember(directory, "verify", report.to_json())
+    return report
+
+
+def _read_cases(directory: Path, plan: Plan, inputs: str | Path | None) -> list[Case]:
+    golden = sorted(directory.glob("golden/case*.npz"), key=lambda p: (len(p.name), p.name))
+    if not (paths := [Path(inputs)] if inputs else golden):
+        raise NnccError(f"{directory} has no golden data", hint="give some with --inputs")
+    cases = []
+    for path in paths:
+        arrays = read_npz(path)
+        bound = bind(plan, arrays)
+        ports = [port for port in plan.outputs if port.name in arrays]
+        expected = {port.name: convert(port, arrays[port.name], bound.notes) for port in ports}
+        cases.append(Case(path.name, bound, {"golden": expected}))
+        for note in bound.notes:
+            log.info("%s: %s", path.name, note)
+    return cases
+
+
+def _weights_file(path: Path, plan: Plan) -> tuple[bytes, list[Check]]:
+    """A damaged file fails, but gets a fresh header so that the launch it harms can be found."""
+    try:
+        read_weights(path, plan)
+    except NnccError as error:
+        if not path.is_file() or path.stat().st_size != HEADER.size + plan.weights_bytes:
+            raise
+        sealed = b"".join(with_header(MAGIC, plan, [path.read_bytes()[HEADER.size :]]))
+        return sealed, [Check("weights", path.name, problem=error.message)]
+    return path.read_bytes(), [Check("weights", path.name)]
+
+
+def _step(
+    stage: str, device: Device, referee: Referee, cases: list[Case], progress: Progress
+) -> Iterator[Check]:
+    """Compare what each launch stores. This also gives the cases the reference's outputs."""
+    plan, alive = referee.plan, True
+    stored = {view.name for launch in plan.launches for view in launch.results}
+    last_writer = {buffer: launch for launch in plan.launches for buffer in launch.writes}
+    outputs = [port for port in plan.outputs if not is_counter(plan, port)]
+    for case in cases:
+        dims = case.inputs.dims
+        wanted = referee.run(case.inputs.arrays, dims, stored)
+        case.expected["reference"] = {port.name: wanted[port.name] for port in outputs}
+        if any(
+            is_float(a.dtype) and np.isnan(a).any() for a in case.expected["reference"].values()
+        ):
+            log.warning("%s: the reference gives NaN, and those values are not checked", case.name)
+        if not alive:
+            continue
+        device.poison()
+        write_inputs(device, plan, wanted)
+        for index, launch in enumerate(plan.launches):
+            progress(f"{case.name}: {stage}", index, len(plan.launches))
+            check = partial(Check, stage, case.name, launch.name)
+            try:
+                device.launch(index, dims)
+            except MismatchError as error:
+                yield check(error=np.inf, problem=error.message)
+                alive = False
+                break
+            finished = [port for port in outputs if last_writer.get(port.identifier) is launch]
+            results, verdicts = read_ports(device, plan, finished, dims), {}
+            # The reference lacks what lies inside a function, or in a branch that it did not take.
+            for view in (view for view in launch.results if view.name in wanted):
+                got, memory = read_view(device, plan, view, with_counts(device, plan, dims))
+                want = wanted[view.name]
+                verdicts[view.name] = verdict = referee.judge(view.name, got, want)
+                # Later launches then answer neither for this fault nor for a flipped rounding.
+                if (verdict.problem or view.name in referee.rounded) and got.shape == want.shape:
+                    with np.errstate(all="ignore"):
+                        got[...] = want
+                    device.write(buffer_of(plan, view.buffer), memoryview(memory))
+            for name, got in results.items():
+                if name not in verdicts or not verdicts[name].problem:
+                    verdicts[name] = referee.judge(name, got, wanted[name])
+            for name, verdict in verdicts.items():
+                yield check(name, verdict.error, verdict.problem)
+
+
+def _run(
+    stage: str, device: Device, referee: Referee, cases: list[Case], progress: Progress
+) -> Iterator[Check]:
+    plan, left = referee.plan, dict[str, Array]()
+    for index, case in enumerate(cases):
+        progress(stage, index, len(cases))
+        given = case.inputs.arrays
+        state = {s.output: given[s.input] for s in plan.states if s.input in given}
+        if not any(map(np.any, state.values())):
+            device.reset()
+        elif not all(name in left and np.array_equal(left[name], state[name]) for name in state):
+            left = {}
+            continue  # The C API cannot set a state, so only single launches check this case.
+        left = case.expected["golden"]
+        device.poison()
+        write_inputs(device, plan, case.inputs.arrays)
+        try:
+            device.run(case.inputs.dims)
+        except MismatchError as error:
+            yield Check(stage, case.name, error=np.inf, problem=error.message)
+            return
+        for name, got in read_ports(device, plan, visible_outputs(plan), case.inputs.dims).items():
+            for source, expected in case.expected.items():
+                if name in expected:
+                    verdict = referee.judge(name, got, expected[name])
+                    label = f"{stage}, against {source}"
+                    yield Check(label, case.name, None, name, verdict.error, verdict.problem)
