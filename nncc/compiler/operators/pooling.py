@@ -1,0 +1,122 @@
+"""Pooling of any rank."""
+
+from collections.abc import Sequence
+
+from nncc.compiler import algebra, scalar
+from nncc.compiler.algebra import Dim
+from nncc.compiler.functions import mean, reduce_axes
+from nncc.compiler.numerics import INT32, INT64, identity
+from nncc.compiler.operators.reductions import norm, root, wide
+from nncc.compiler.operators.windows import Window, slide
+from nncc.compiler.registry import op
+from nncc.compiler.scalar import Value
+from nncc.compiler.tensor import Tensor, compute
+
+
+def _pool(operator: str, x: Tensor, window: Window, p: float = 1) -> Tensor:
+    """Each window's elements, to the power `p`, combined."""
+    if window.kernel == x.shape[2:] and not any((*window.before, *window.after)):
+        return reduce_axes(operator, x**p, range(2, x.rank))
+    fill = identity(operator, x.dtype)
+
+    def element(n: Dim, c: Dim, *position: Dim) -> Value:
+        def term(*tap: Dim) -> Value:
+            return x.padded((n, c, *window.source(position, tap)), fill) ** p
+
+        return scalar.reduce(operator, window.kernel, term)
+
+    return compute((*x.shape[:2], *window.output), element)
+
+
+@op
+def MaxPool(
+    x: Tensor,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    storage_order: int = 0,
+    strides: Sequence[int] = (),
+    outputs: int,
+) -> list[Tensor]:
+    image = x.shape[2:]
+    window = slide(image, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    if outputs == 1:
+        return [_pool("maximum", x, window)]
+    source = wide(x)
+    y, area = _pool("maximum", source, window), algebra.product(image)
+
+    def index(n: Dim, c: Dim, *position: Dim) -> Value:
+        def candidate(*tap: Dim) -> Value:
+            at = window.source(position, tap)
+            found = scalar.inside(at, image) & ~(source.at(n, c, *at) < y.at(n, c, *position))
+            return scalar.where(found, scalar.value(algebra.flatten(at, image), INT32), area)
+
+        first = scalar.reduce("minimum", window.kernel, candidate)
+        if storage_order:
+            at = algebra.unflatten(scalar.lookup(first, area), image)
+            first = scalar.value(algebra.flatten(at[::-1], image[::-1]), INT32)
+        return (first + (n * x.shape[1] + c) * area).cast(INT64)
+
+    return [y.cast(x.dtype), compute(y.shape, index)]
+
+
+@op
+def AveragePool(
+    x: Tensor,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Sequence[int] = (),
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    window = slide(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    sums = _pool("add", wide(x), window)
+
+    def element(*i: Dim) -> Value:
+        count: Dim = 1
+        for n, start in enumerate(window.source(i[2:], [0] * len(kernel_shape))):
+            # Padding may count, but never the cells beyond it that ceil_mode reaches.
+            before, after = (window.before[n], window.after[n]) if count_include_pad else (0, 0)
+            first = algebra.greatest(algebra.ceil_div(-before - start, window.dilations[n]), 0)
+            end = algebra.ceil_div(x.shape[2 + n] + after - start, window.dilations[n])
+            count *= algebra.least(end, kernel_shape[n]) - first
+        return (sums.at(*i) / algebra.greatest(count, 1)).cast(x.dtype)
+
+    return compute(sums.shape, element)
+
+
+@op
+def LpPool(
+    x: Tensor,
+    *,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Sequence[int] = (),
+    kernel_shape: Sequence[int],
+    p: int = 2,
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    window = slide(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+    return root(_pool("add", abs(wide(x)), window, p), p).cast(x.dtype)
+
+
+@op
+def GlobalAveragePool(x: Tensor) -> Tensor:
+    return mean(wide(x), range(2, x.rank)).cast(x.dtype)
+
+
+@op
+def GlobalMaxPool(x: Tensor) -> Tensor:
+    return reduce_axes("maximum", x, range(2, x.rank))
+
+
+@op
+def GlobalLpPool(x: Tensor, *, p: int = 2) -> Tensor:
+    return norm(wide(x), range(2, x.rank), p).cast(x.dtype)
