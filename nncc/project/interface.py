@@ -1,8 +1,11 @@
 """A plan as its C interface sees it: the tensors and dimensions that a caller passes."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nncc.plan import Dimension, Plan, Port
+from nncc.arrays import numpy_type
+from nncc.plan import Dimension, Plan, Port, Size
 from nncc.sizes import elements
 
 # The values of NAME_status, in order.
@@ -25,16 +28,13 @@ STATUSES = {
 }
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "bool"}
-
-
-def c_type(dtype: str) -> str:
-    """C99 has no 16-bit floats, so they travel as their bits."""
-    return "uint16_t" if dtype.endswith("float16") else _C_TYPES.get(dtype, f"{dtype}_t")
+_ENCODINGS = {"bfloat": "brain_floating", "float": "floating", "int": "signed_integer"}
 
 
 @dataclass(frozen=True)
 class Tensor:
     port: Port
+    index: int  # among the inputs, then the outputs
     is_input: bool
     is_state: bool
     elements: int  # at the upper bounds, like `capacity`
@@ -49,22 +49,53 @@ class Tensor:
         return ("state " if self.is_state else "") + ("input" if self.is_input else "output")
 
     @property
+    def element_bytes(self) -> int:
+        return numpy_type(self.port.dtype).itemsize
+
+    @property
+    def encoding(self) -> str:
+        return _ENCODINGS.get(self.port.dtype.rstrip("0123456789"), "unsigned_integer")
+
+    @property
     def parameter(self) -> str:
-        return f"{'const ' if self.is_input else ''}{c_type(self.port.dtype)}* {self.identifier}"
+        """C99 has no 16-bit floats, so they travel as their bits."""
+        dtype = "uint16" if self.port.dtype.endswith("float16") else self.port.dtype
+        element = _C_TYPES.get(dtype, f"{dtype}_t")
+        return f"{'const ' if self.is_input else ''}{element}* {self.identifier}"
+
+    @property
+    def bytes(self) -> Size:
+        """What a run touches. An image's last row needs no padding."""
+        shape = self.port.shape
+        if self.port.pitch:
+            gaps = _product([f"{_product(shape[:-2])} - 1", self.port.pitch])
+            return f"{gaps} + {_product(shape[-2:])}"
+        return _product([*shape, self.element_bytes])
+
+
+def _product(sizes: Sequence[Size]) -> Size:
+    factor = math.prod(size for size in sizes if isinstance(size, int))
+    terms = [f"({size})" for size in sizes if isinstance(size, str)]
+    return " * ".join(terms + [str(factor)] * (factor != 1)) if terms else factor
 
 
 def tensors(plan: Plan) -> list[Tensor]:
     """Inputs, then outputs. NAME_run takes those that are not state."""
     largest = {dimension.identifier: dimension.high for dimension in plan.dimensions}
     capacity = {buffer.identifier: buffer.bytes for buffer in plan.buffers}
-    return [
-        Tensor(p, is_input, p.name in state, elements(p.shape, largest), capacity[p.identifier])
-        for ports, is_input, state in (
-            (plan.inputs, True, {state.input for state in plan.states}),
-            (plan.outputs, False, {state.output for state in plan.states}),
-        )
-        for p in ports
-    ]
+    result = []
+    for index, port in enumerate(plan.inputs + plan.outputs):
+        is_input = index < len(plan.inputs)
+        is_state = any(port.name == (s.input if is_input else s.output) for s in plan.states)
+        sizes = elements(port.shape, largest), capacity[port.identifier]
+        result.append(Tensor(port, index, is_input, is_state, *sizes))
+    return result
+
+
+def state_sources(plan: Plan) -> dict[int, int]:
+    """For each state input among `tensors`, the output that is copied to it after a run."""
+    index = {(tensor.is_input, tensor.port.name): tensor.index for tensor in tensors(plan)}
+    return {index[True, state.input]: index[False, state.output] for state in plan.states}
 
 
 def given_dimensions(plan: Plan) -> list[Dimension]:

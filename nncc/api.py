@@ -1,0 +1,152 @@
+"""Builds a project from a model, and packs retrained weights for a project that has shipped."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from onnx import ModelProto
+
+from nncc.arrays import read_npz, shown
+from nncc.compiler.pipeline import compile_model
+from nncc.compiler.registry import load_plugins
+from nncc.errors import MismatchError, NnccError
+from nncc.loader import prepare, read_model, to_model
+from nncc.manifest import read_manifest
+from nncc.options import Options, Pairs, Paths, parse_options
+from nncc.plan import Plan, State
+from nncc.project import golden as golden_data
+from nncc.project.emit import with_layout_hash
+from nncc.project.files import Compiled, code_files
+from nncc.project.folder import drift, write_files, write_folder
+from nncc.project.record import record_files, recorded_options
+from nncc.project.samples import random_cases
+from nncc.project.weights import weights_file
+from nncc.reference import Reference
+
+Source = str | os.PathLike[str] | ModelProto
+
+
+@dataclass(frozen=True)
+class Built:
+    plan: Plan
+    notes: tuple[str, ...]  # what the user should be told
+    paths: tuple[Path, ...]  # the project's folder, or the files of a weight update
+
+
+def build(
+    model: Source,
+    output: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    precision: str = "fp32",
+    arch: Iterable[str] = (),
+    winograd: str = "auto",
+    dims: Pairs = (),
+    shapes: Pairs = (),
+    constants: Pairs = (),
+    inputs: Iterable[str] = (),
+    outputs: Iterable[str] = (),
+    golden: Paths = (),
+    plugins: Paths = (),
+    tuning: str | os.PathLike[str] | None = None,
+    states: Pairs = (),
+    images: Pairs = (),
+    check: bool = False,
+    force: bool = False,
+) -> Built:
+    """Compile `model` into the folder `output`. The keywords are the flags of `nncc build`.
+
+    With `check` nothing is written, and a folder that differs raises MismatchError.
+    """
+    options = parse_options(
+        model,
+        name=name,
+        precision=precision,
+        archs=arch,
+        winograd=winograd,
+        dims=dims,
+        shapes=shapes,
+        constants=constants,
+        inputs=inputs,
+        outputs=outputs,
+        golden=golden,
+        plugins=plugins,
+        tuning=tuning,
+        states=states,
+        images=images,
+    )
+    directory = Path(output)
+    prepared, sources = read_model(model)
+    plan, compiled, notes = _compile(prepare(prepared, options), options)
+    external = [path.relative_to(sources[0].parent).as_posix() for path in sources[1:]]
+    files = code_files(plan, compiled, golden=True, external_data=external)
+    files |= record_files(prepared, options)
+    if check:
+        read_manifest(directory)
+        # NumPy rounds differently on each CPU, so golden data need only be as it was written.
+        if differences := drift(directory, files, trusted=lambda path: path.startswith("golden/")):
+            raise MismatchError(
+                "\n  ".join([f"{directory} has drifted from its model:", *differences]),
+                hint="build it again without --check",
+            )
+        return Built(plan, notes, (directory,))
+
+    cases = map(read_npz, options.golden) if options.golden else random_cases(plan)
+    frames = _frames(plan, prepared, options, cases)
+    files |= {f"golden/case{i}.npz": golden_data.npz_file(f) for i, f in enumerate(frames)}
+    files["golden/golden.bin"] = golden_data.binary_file(plan, frames)
+    return Built(plan, (*notes, *write_folder(directory, files, force=force)), (directory,))
+
+
+def pack_weights(
+    model: Source, project: str | os.PathLike[str], output: str | os.PathLike[str]
+) -> Built:
+    """Write `model`'s weights for the code in `project`, and beside them their golden data."""
+    directory, path = Path(project), Path(output)
+    shipped, options = read_manifest(directory), recorded_options(directory)
+    prepared = prepare(read_model(model)[0], options)
+    plan, compiled, notes = _compile(prepared, options)
+    if plan.layout_hash != shipped.layout_hash:
+        raise NnccError(
+            f"this model needs other code than {directory} has: {_difference(shipped, plan)}",
+            hint="only the values of weights may change, under the same version of nncc; "
+            "run `nncc build` and ship the code too",
+        )
+    old = sorted(directory.glob("golden/case*.npz"), key=lambda p: (len(p.name), p.name))
+    names = [port.name for port in plan.inputs]
+    cases = [{n: case[n] for n in names if n in case} for case in map(read_npz, old)]
+    frames = _frames(plan, prepared, options, cases or random_cases(plan))
+    files = {
+        path: weights_file(plan, compiled.weights),
+        path.parent / f"{path.stem}.golden.bin": golden_data.binary_file(plan, frames),
+    }
+    write_files(files)
+    return Built(plan, notes, tuple(files))
+
+
+def _compile(prepared: ModelProto, options: Options) -> tuple[Plan, Compiled, tuple[str, ...]]:
+    model = to_model(prepared, options)
+    compiled = compile_model(model, options)
+    plan = replace(compiled.plan, states=tuple(State(*pair) for pair in options.states.items()))
+    inputs, outputs = ({port.name: port for port in ports} for ports in (plan.inputs, plan.outputs))
+    for state in plan.states:
+        ends = outputs[state.output], inputs[state.input]
+        if len({(port.dtype, port.shape) for port in ends}) > 1:
+            kinds = [f'"{port.name}" is {port.dtype} {shown(port.shape)}' for port in ends]
+            raise NnccError(f"--state needs two tensors alike, but {' and '.join(kinds)}")
+    return with_layout_hash(plan, compiled.sources), compiled, model.notes
+
+
+def _frames(
+    plan: Plan, prepared: ModelProto, options: Options, cases: Iterable[golden_data.Arrays]
+) -> list[golden_data.Frame]:
+    reference = Reference(prepared, load_plugins(options.plugins).references)
+    return list(golden_data.make_frames(plan, prepared, reference, cases))
+
+
+def _difference(old: Plan, new: Plan) -> str:
+    for name in ("inputs", "outputs", "dimensions", "constraints", "launches", "buffers"):
+        if getattr(old, name) != getattr(new, name):
+            return f"its {name} differ"
+    return "its kernels differ"

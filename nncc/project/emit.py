@@ -1,0 +1,146 @@
+"""The text of a project: the templates filled in from a plan, and the runtime that they use."""
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from nncc.arrays import shown
+from nncc.manifest import to_json
+from nncc.plan import Launch, Plan
+from nncc.project import interface
+from nncc.project.weights import HEADER
+from nncc.sizes import identifiers, to_c
+
+_PACKAGE = Path(__file__).parent.parent
+_COLUMNS = 100
+_LONGEST_COMMENT = 160
+_DEVICE_TYPES = {
+    "float32": "float", "float64": "double", "bool": "bool",
+    "float16": "NNCC_NAMESPACE::half", "bfloat16": "NNCC_NAMESPACE::bfloat16",
+    "int8": "signed char", "int16": "short", "int32": "int", "int64": "long long",
+    "uint8": "unsigned char", "uint16": "unsigned short", "uint32": "unsigned",
+    "uint64": "unsigned long long",
+}
+
+
+def with_layout_hash(plan: Plan, sources: Mapping[str, str]) -> Plan:
+    """Weights fit exactly the code that this hash covers: the plan and the kernels."""
+    texts = [to_json(replace(plan, layout_hash="0")), *(sources[path] for path in sorted(sources))]
+    return replace(plan, layout_hash=hashlib.sha256("\0".join(texts).encode()).hexdigest()[:16])
+
+
+def host_sources(plan: Plan, *, golden: bool, external_data: Iterable[str] = ()) -> dict[str, str]:
+    """All text files but the kernels, by their path in the project."""
+    context = _context(plan) | {"golden": golden, "external_data": list(external_data)}
+    files = {"manifest.json": to_json(plan), ".gitignore": "/build/\n", **_runtime()}
+    for template in _templates().list_templates():
+        path = template.removesuffix(".jinja").replace("NAME", plan.name)
+        if golden or path not in ("src/golden.c", "selftest.c"):
+            files[path] = _templates().get_template(template).render(context)
+    return files
+
+
+def comment(text: str) -> str:
+    """A name from the model, made harmless in a comment of C and in a code span of Markdown."""
+    if len(text) > _LONGEST_COMMENT:
+        text = f"{text[: _LONGEST_COMMENT // 2]}...{text[-_LONGEST_COMMENT // 2 :]}"
+    text = "".join(c if c.isprintable() and c not in "\\`|" else f"<{ord(c):02x}>" for c in text)
+    return re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?)(?=\?)", " ", text)
+
+
+def _listed(items: Iterable[str], start: str, end: str, margin: str = "", indent: int = 2) -> str:
+    """`start`, the items and `end`, wrapped. Later lines begin with `margin`, or are aligned."""
+    margin = margin or " " * (indent + len(start) if len(start) < 48 else indent + 4)
+    *others, last = list(items) or [""]
+    lines = [" " * indent + start]
+    for index, item in enumerate([*(f"{other}," for other in others), last + end]):
+        if index and len(lines[-1]) + 1 + len(item) > _COLUMNS:
+            lines.append(margin + item)
+        else:
+            lines[-1] += " " * (index > 0) + item
+    return "\n".join(lines)[indent:]
+
+
+def _geometry(launch: Launch) -> str:
+    def extent(sizes: tuple[int | str, ...]) -> str:
+        while len(sizes) > 1 and sizes[-1] == 1:
+            sizes = sizes[:-1]
+        return f"{{{', '.join(map(to_c, sizes))}}}"
+
+    fields = [extent(launch.grid), str(launch.threads), str(launch.shared_bytes)]
+    return f"{{{', '.join(fields + [extent(launch.cluster)] * (launch.cluster != (1, 1, 1)))}}}"
+
+
+def _context(plan: Plan) -> dict[str, Any]:
+    name, tensors = plan.name, interface.tensors(plan)
+    dimensions = interface.given_dimensions(plan)
+    handle = f"{name}_model* model"
+    sizes = [f"int32_t {dimension.identifier}" for dimension in dimensions]
+    bound = [handle, *(tensor.parameter for tensor in tensors if not tensor.is_state), *sizes]
+    debug = ["int launch", "void* const* tensors", "const int32_t* dims"]
+    golden = ["const void* golden_file", "size_t bytes", f"{name}_mismatch* mismatch"]
+    parameters = {
+        "run": [*bound, "void* stream"],
+        "run_host": [*bound, "void* stream"],
+        "capture": [*bound, f"{name}_graph** graph"],
+        "shapes": [*sizes, f"{name}_output_shapes* shapes"],
+        "run_launch": [handle, *debug, "void* stream"],
+        "selftest_with": [handle, *golden],
+    }
+    named = [item.identifier for item in (*plan.dimensions, *plan.inputs, *plan.outputs)]
+    return {
+        "plan": plan,
+        "name": name,
+        "NAME": name.upper(),
+        "statuses": interface.STATUSES,
+        "header_bytes": HEADER.size,
+        "tensors": tensors,
+        "dimensions": dimensions,
+        "sources": interface.state_sources(plan),
+        "rank": max(1, *(len(port.shape) for port in plan.outputs)),
+        "archs": [arch.removeprefix("sm_") for arch in plan.archs],
+        "macros": {identifier: f"{name}_{identifier}".upper() for identifier in named},
+        "passed": ["nullptr /* state */" if t.is_state else t.identifier for t in tensors],
+        "signatures": {
+            call: _listed(items, f"{name}_status {name}_{call}(", ") {", indent=0)[:-2]
+            for call, items in parameters.items()
+        },
+        # What each function of model.cu uses, since an unused variable is a warning.
+        "launched": {argument for launch in plan.launches for argument in launch.arguments}
+        | identifiers(*(size for launch in plan.launches for size in launch.grid)),
+        "described": identifiers(*(size for port in plan.outputs for size in port.shape)),
+        "measured": {dimension.identifier for dimension in dimensions}
+        | identifiers(*(t.bytes for t in tensors), *(c.condition for c in plan.constraints)),
+    }
+
+
+@cache
+def _templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_PACKAGE / "templates" / "project"),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters |= {
+        "c": to_c,
+        "comment": comment,
+        "device_type": _DEVICE_TYPES.__getitem__,
+        "geometry": _geometry,
+        "listed": _listed,
+        "make_path": lambda path: re.sub(r"([ #:;=%*?\[\]])", r"\\\1", path).replace("$", "$$"),
+        "shape": shown,
+    }
+    return environment
+
+
+def _runtime() -> dict[str, str]:
+    root = _PACKAGE / "runtime_c"
+    paths = [*root.glob("host*.h"), *root.glob("cpu/*.h"), *root.glob("cpu/*.cpp")]
+    return {f"runtime/{p.relative_to(root).as_posix()}": p.read_text("utf-8") for p in paths}

@@ -1,0 +1,125 @@
+"""Golden data: inputs with their expected outputs, as .npz for Python and one file for C."""
+
+import io
+import struct
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from onnx import ModelProto
+
+from nncc.arrays import Array, bind, convert, is_float, numpy_type, shape_at, shown, write_npz
+from nncc.errors import NnccError
+from nncc.plan import Plan, Port
+from nncc.project.interface import given_dimensions, tensors
+from nncc.project.weights import Chunk, raw, with_header
+from nncc.reference import Reference
+from nncc.sizes import identifiers
+from nncc.tools.compare import TOLERANCES
+from nncc.tools.referee import after_rounding, quantisation_step
+
+MAGIC = b"NNCCGOLD"
+EXPECTATION = struct.Struct("<Qdd")  # as in runtime_c/host_selftest.h
+
+Arrays = Mapping[str, Array]
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One run. State that is not among its inputs is what the frame before left."""
+
+    dims: Mapping[str, int]
+    inputs: Arrays
+    outputs: Arrays
+    steps: Mapping[str, float]  # for each output that depends on a quantisation, one step of it
+
+
+def make_frames(
+    plan: Plan, prepared: ModelProto, reference: Reference, cases: Iterable[Arrays]
+) -> Iterator[Frame]:
+    """Cases are consecutive frames, and the reference gives the outputs that they lack."""
+    counters = {dimension.counter for dimension in plan.dimensions}
+    outputs = [port for port in plan.outputs if not counters & {port.name, port.identifier}]
+    rounded = after_rounding(prepared.graph)
+    scales = {
+        node.input[1]
+        for node in prepared.graph.node
+        if node.op_type == "DequantizeLinear" and node.input[0] in rounded
+    }
+    state: dict[str, Array] = {}
+    for case in cases:
+        inputs, dims, _ = bind(plan, case)
+        for port in plan.inputs:
+            shape = shape_at(port.shape, dims)
+            if port.name not in inputs and (
+                port.name not in state or state[port.name].shape != shape
+            ):
+                inputs[port.name] = np.zeros(shape, numpy_type(port.dtype))
+        values = {p.name: convert(p, case[p.name], []) for p in outputs if p.name in case}
+        if len(values) < len(outputs) or scales:
+            values = reference.run(state | inputs, scales) | values
+        expected = {p.name: np.asarray(values[p.name], numpy_type(p.dtype)) for p in outputs}
+        for port in outputs:
+            _check_shape(port, expected[port.name], dims | _counts(plan, expected))
+        grids = {abs(float(scale)) for name in scales for scale in values[name].flat} - {0}
+        steps = {n: quantisation_step(a, grids) for n, a in expected.items() if n in rounded}
+        state = {pair.input: expected[pair.output] for pair in plan.states}
+        yield Frame(dims, inputs, expected, steps)
+
+
+def npz_file(frame: Frame) -> Iterator[Chunk]:
+    file = io.BytesIO()
+    write_npz(file, {**frame.outputs, **frame.inputs})  # type: ignore[arg-type]
+    yield file.getvalue()
+
+
+def binary_file(plan: Plan, frames: Iterable[Frame]) -> list[Chunk]:
+    payload: list[Chunk] = []
+    for frame in frames:
+        dims = [frame.dims[dimension.identifier] for dimension in given_dimensions(plan)]
+        payload.append(np.array(dims, "<i4").tobytes())
+        counts = _counts(plan, frame.outputs)
+        counters = {d.counter: counts.get(d.identifier, []) for d in plan.dimensions if d.counter}
+        for tensor in tensors(plan):
+            name, limits = tensor.port.name, (0.0, 0.0)
+            if tensor.is_input:
+                array = frame.inputs.get(name, np.empty(0))
+            elif name in frame.outputs:
+                array = frame.outputs[name]
+                limits = _limits(array, TOLERANCES[plan.precision], frame.steps.get(name, 0))
+            else:
+                array = np.array(counters.get(name, counters.get(tensor.identifier)), "<i4")
+            payload += [EXPECTATION.pack(array.nbytes, *limits), raw(array)]
+    return with_header(MAGIC, plan, payload)
+
+
+def _counts(plan: Plan, outputs: Arrays) -> dict[str, int]:
+    """The sizes that the data decided, where an output's shape shows them."""
+    counted = {dimension.identifier for dimension in plan.dimensions if dimension.counter}
+    return {
+        size: actual
+        for port in plan.outputs
+        if port.name in outputs
+        for size, actual in zip(port.shape, outputs[port.name].shape, strict=False)
+        if isinstance(size, str) and size in counted
+    }
+
+
+def _check_shape(port: Port, array: Array, dims: Mapping[str, int]) -> None:
+    if identifiers(*port.shape) <= dims.keys() and array.shape != shape_at(port.shape, dims):
+        raise NnccError(
+            f'the expected output "{port.name}" has the shape {shown(array.shape)}, '
+            f"but the compiled model gives {shown(shape_at(port.shape, dims))}"
+        )
+
+
+def _limits(expected: Array, tolerance: float, step: float) -> tuple[float, float]:
+    """The rule of tools.compare, as a relative and an absolute tolerance."""
+    if not is_float(expected.dtype):
+        return 0, step
+    if expected.dtype.itemsize == 2:
+        tolerance = max(tolerance, TOLERANCES["fp16"])
+    finite = expected[np.isfinite(expected)].astype(np.float64)
+    with np.errstate(over="ignore"):
+        rms = np.sqrt(np.square(finite).sum() / max(finite.size, 1))
+    return tolerance, tolerance * float(rms) + step

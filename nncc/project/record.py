@@ -1,0 +1,92 @@
+"""reference/: the prepared model for `nncc verify`, and the options for `nncc weights`."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, astuple
+from pathlib import Path
+
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from nncc.errors import NnccError
+from nncc.loader import read_model
+from nncc.options import Image, Options, parse_options
+from nncc.project.weights import Chunk
+
+MODEL = "reference/model.onnx"
+PLUGINS = "reference/plugins"
+_OPTIONS = "reference/options.json"
+_TUNING = "reference/tuning.json"
+_INLINE_ELEMENTS = 64 << 20  # A larger model has external data, written a tensor at a time.
+
+
+def record_files(prepared: ModelProto, options: Options) -> dict[str, Iterable[Chunk]]:
+    """Writing these files may move the weights out of `prepared`."""
+    names = [path.name for path in options.plugins]
+    if len(set(names)) < len(names):
+        raise NnccError("two plugins have the same file name", hint="rename one of them")
+    recorded = {
+        "name": options.name,
+        "precision": options.precision,
+        "archs": options.archs,
+        "winograd": options.winograd,
+        "dims": {name: astuple(bounds) for name, bounds in sorted(options.dims.items())},
+        "shapes": {name: list(map(astuple, s)) for name, s in sorted(options.shapes.items())},
+        "constants": sorted(options.constants),  # their values are in the model
+        "inputs": options.inputs,
+        "outputs": options.outputs,
+        "images": {name: asdict(image) for name, image in options.images.items()},
+        "states": dict(options.states),
+        "plugins": names,
+        "tuning": options.tuning is not None,
+        "golden": [hashlib.sha256(_read(path)).hexdigest() for path in options.golden],
+    }
+    lines = ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in recorded.items())
+    files: dict[str, Iterable[Chunk]] = {_OPTIONS: [f"{{\n{lines}\n}}\n".encode()]}
+    files |= {f"{PLUGINS}/{path.name}": [_read(path)] for path in options.plugins}
+    if options.tuning:
+        files[_TUNING] = [_read(options.tuning)]
+    if sum(math.prod(tensor.dims) for tensor in prepared.graph.initializer) > _INLINE_ELEMENTS:
+        files["reference/model.data"] = _move_out_weights(prepared)
+    files[MODEL] = (model.SerializeToString(deterministic=True) for model in [prepared])
+    return files
+
+
+def _move_out_weights(model: ModelProto) -> Iterator[Chunk]:
+    offset = 0
+    for tensor in model.graph.initializer:
+        if len(data := tensor.raw_data) > 1024:
+            place = {"location": "model.data", "offset": offset, "length": len(data)}
+            for key, value in place.items():
+                tensor.external_data.add(key=key, value=str(value))
+            tensor.data_location = TensorProto.EXTERNAL
+            tensor.ClearField("raw_data")
+            offset += len(data)
+            yield data
+
+
+def recorded_options(directory: Path) -> Options:
+    """The options that the project was built with, but for its golden data."""
+    try:
+        given = json.loads(_read(directory / _OPTIONS))
+        weights = read_model(directory / MODEL)[0].graph.initializer if given["constants"] else []
+        given["constants"] = {
+            w.name: numpy_helper.to_array(w) for w in weights if w.name in given["constants"]
+        }
+        given["images"] = {
+            name: Image(**fields | {key: tuple(fields[key]) for key in ("mean", "scale")})
+            for name, fields in given["images"].items()
+        }
+        given["plugins"] = [directory / PLUGINS / name for name in given["plugins"]]
+        given["tuning"] = directory / _TUNING if given["tuning"] else None
+        return parse_options(**given | {"golden": ()})
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise NnccError(f"{directory / _OPTIONS} is damaged: {error}") from None
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise NnccError(f"cannot read {path}: {error.strerror}") from None

@@ -1,0 +1,80 @@
+"""Inputs for golden data when the user gives none: seeded noise, at three sizes."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from nncc.arrays import Array, is_float, numpy_type, shape_at
+from nncc.errors import NnccError
+from nncc.plan import Dimension, Plan
+from nncc.project.interface import given_dimensions, tensors
+from nncc.sizes import elements, evaluate
+
+FRAMES_WITH_STATE = 4  # A first frame alone cannot show a fault in the recurrent weights.
+_SEARCH_STEPS = 1024  # how far from its target a dimension is moved, to meet the constraints
+
+
+def random_cases(plan: Plan) -> Iterator[dict[str, Array]]:
+    random = np.random.RandomState(0)  # Unlike Generator's, its stream is fixed for all versions.
+    ports = [t.port for t in tensors(plan) if t.is_input and not t.is_state]
+    for dims in sample_dimensions(plan):
+        for _ in range(FRAMES_WITH_STATE if plan.states else 1):
+            yield {p.name: _noise(random, p.dtype, shape_at(p.shape, dims)) for p in ports}
+
+
+def _noise(random: np.random.RandomState, name: str, shape: tuple[int, ...]) -> Array:
+    dtype = numpy_type(name)
+    if is_float(dtype):
+        return np.asarray(random.uniform(-1, 1, shape), dtype)
+    if name in ("uint8", "int8"):
+        return random.randint(0, 256, shape, np.uint8).view(dtype)
+    # Zeros and mostly ones are valid as indices, lengths and masks. No row is wholly masked.
+    values = np.asarray(random.uniform(size=shape) < 0.8, dtype)
+    values[(..., slice(1)) if shape else ()] = 1
+    return values
+
+
+def sample_dimensions(plan: Plan) -> list[dict[str, int]]:
+    """The smallest, an awkward and the largest sizes that meet the constraints."""
+    pitches = {port.pitch for port in plan.inputs}
+    free = [d for d in given_dimensions(plan) if d.identifier not in pitches]
+    # An odd number of steps leaves tiles partly filled, and unequal sizes expose swapped axes.
+    awkward = [
+        ((2 * d.low + d.high) // 3 // d.step + 2 * index | 1) * d.step
+        for index, d in enumerate(free)
+    ]
+    found: list[dict[str, int]] = []
+    for target in ([d.low for d in free], awkward, [d.high for d in free]):
+        start = {
+            d.identifier: min(max(v, d.low), d.high) for d, v in zip(free, target, strict=True)
+        }
+        if (dims := _repair(plan, free, start)) is not None and dims not in found:
+            found.append(dims)
+    if not found:
+        needs = " and ".join(f"({constraint.condition})" for constraint in plan.constraints)
+        raise NnccError(
+            f"found no sizes in the given ranges for which {needs}",
+            hint="widen --dim or --shape, or give inputs that fit with --golden",
+        )
+    return found
+
+
+def _repair(plan: Plan, free: list[Dimension], dims: dict[str, int]) -> dict[str, int] | None:
+    """Move one dimension at a time, as little as will break fewer constraints."""
+
+    def broken(trial: dict[str, int]) -> int:
+        dense = {p.pitch: elements(p.shape[-2:], trial) for p in plan.inputs if p.pitch}
+        return sum(not evaluate(c.condition, trial | dense) for c in plan.constraints)
+
+    while count := broken(dims):
+        trials = (
+            dims | {d.identifier: value}
+            for distance in range(1, _SEARCH_STEPS)
+            for d in free
+            for sign in (-1, 1)
+            if d.low <= (value := dims[d.identifier] + sign * distance * d.step) <= d.high
+        )
+        if (better := next((trial for trial in trials if broken(trial) < count), None)) is None:
+            return None
+        dims = better
+    return dims

@@ -1,0 +1,304 @@
+// SPDX-License-Identifier: MIT-0
+// The handle and its life: the part of the C interface that is the same for every model.
+#pragma once
+
+#include <stdlib.h>
+
+#include "host_file.h"
+
+#ifndef NNCC_NO_WEIGHTS
+extern "C" const unsigned char NNCC_API(weights_file)[];  // from src/weights.c
+extern "C" const uint64_t NNCC_API(weights_file_bytes);
+#endif
+
+struct NNCC_API(model) {
+  char* weights;
+  char* workspace;
+  void* own[NNCC_CONSTANT(TENSORS)];  // the device's copy of each tensor: state, or staging
+  char* allocation;                   // all of the above that the caller did not provide
+  bool staging, overlap;
+};
+
+struct NNCC_API(graph) {
+  cudaGraphExec_t executable;
+};
+
+namespace NNCC_NAMESPACE {
+namespace host {
+
+using Model = NNCC_API(model);
+using Options = NNCC_API(options);
+using Graph = NNCC_API(graph);
+using OutputShapes = NNCC_API(output_shapes);
+
+constexpr int tensor_count = NNCC_CONSTANT(TENSORS);
+constexpr int dimension_count = NNCC_CONSTANT(DIMENSIONS);
+constexpr size_t weights_bytes = NNCC_CONSTANT(WEIGHTS_BYTES);
+constexpr size_t workspace_bytes = NNCC_CONSTANT(WORKSPACE_BYTES);
+
+enum class Role { input, output, state_input, state_output };
+enum class Encoding { floating, brain_floating, signed_integer, unsigned_integer };
+
+struct Port {
+  const char* name;
+  Role role;
+  Encoding encoding;
+  size_t element_bytes, capacity;
+  int source = -1;  // for a state input, the output that it is copied from
+
+  bool is_input() const { return role == Role::input || role == Role::state_input; }
+  bool is_state() const { return role == Role::state_input || role == Role::state_output; }
+};
+
+// ---- What src/model.cu defines ----
+
+extern const Port ports[tensor_count];
+// Checks the dimensions, and gives the bytes of each tensor.
+Status measure(const int32_t* dims, int64_t* bytes);
+void describe(const int32_t* dims, OutputShapes* shapes);
+void forward(Run& run, const int32_t* dims);
+
+// ---- Running ----
+
+inline bool aligned(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer) % 16 == 0; }
+
+inline cudaError_t copy(const void* to, const void* from, int64_t bytes, cudaMemcpyKind kind,
+                        void* stream) {
+  if (bytes == 0) return cudaSuccess;
+  return cudaMemcpyAsync(const_cast<void*>(to), from, size_t(bytes), kind, cudaStream_t(stream));
+}
+
+// The checked arguments of one run.
+struct Call {
+  const void* tensors[tensor_count];
+  int64_t bytes[tensor_count];
+  const int32_t* dims;
+
+  // With `own_state`, the state is the handle's and not among the `given` pointers.
+  Status bind(const Model* model, const void* const* given, const int32_t* given_dims,
+              bool own_state) {
+    NNCC_REQUIRE(model && given && (given_dims || dimension_count == 0), ERROR_NULL_POINTER);
+    NNCC_TRY(measure(dims = given_dims, bytes));
+    for (int i = 0; i < tensor_count; ++i) {
+      tensors[i] = own_state && ports[i].is_state() ? model->own[i] : given[i];
+      NNCC_REQUIRE(tensors[i] || bytes[i] == 0, ERROR_NULL_POINTER);
+    }
+    return NNCC_CONSTANT(OK);
+  }
+
+  Status enqueue(const Model& model, int task, void* stream) const {
+    for (const void* tensor : tensors) NNCC_REQUIRE(aligned(tensor), ERROR_MISALIGNED);
+    Run run = {task, model.weights, model.workspace, tensors, cudaStream_t(stream), model.overlap};
+#if CUDART_VERSION >= 11080 && CUDART_VERSION < 12030  // Graphs cannot hold an overlap before 12.3.
+    cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+    if (run.overlap) NNCC_TRY(cudaStreamIsCapturing(run.stream, &capture));
+    if (capture != cudaStreamCaptureStatusNone) run.overlap = false;
+#endif
+    forward(run, dims);
+    NNCC_TRY(run.status);
+    for (int i = 0; i < tensor_count && task == Run::enqueue_all; ++i) {
+      if (ports[i].role != Role::state_input) continue;
+      NNCC_TRY(
+          copy(tensors[i], tensors[ports[i].source], bytes[i], cudaMemcpyDeviceToDevice, stream));
+    }
+    return NNCC_CONSTANT(OK);
+  }
+};
+
+inline Status run(Model* model, const void* const* tensors, const int32_t* dims, void* stream) {
+  Call call;
+  NNCC_TRY(call.bind(model, tensors, dims, true));
+  return call.enqueue(*model, Run::enqueue_all, stream);
+}
+
+inline Status run_launch(Model* model, int launch, const void* const* tensors, const int32_t* dims,
+                         void* stream) {
+  Call call;
+  NNCC_TRY(call.bind(model, tensors, dims, false));
+  NNCC_REQUIRE(in_range(launch, 0, NNCC_CONSTANT(LAUNCHES) - 1, 1), ERROR_RANGE);
+  return call.enqueue(*model, launch, stream);
+}
+
+inline Status run_staged(Model* model, const Call& call, void* stream) {
+  for (int i = 0; i < tensor_count; ++i) {
+    if (ports[i].role != Role::input) continue;
+    NNCC_TRY(copy(model->own[i], call.tensors[i], call.bytes[i], cudaMemcpyHostToDevice, stream));
+  }
+  NNCC_TRY(run(model, model->own, call.dims, stream));
+  for (int i = 0; i < tensor_count; ++i) {
+    if (ports[i].role != Role::output) continue;
+    NNCC_TRY(copy(call.tensors[i], model->own[i], call.bytes[i], cudaMemcpyDeviceToHost, stream));
+  }
+  return NNCC_CONSTANT(OK);
+}
+
+inline Status run_host(Model* model, const void* const* tensors, const int32_t* dims,
+                       void* stream) {
+  Call call;
+  NNCC_TRY(call.bind(model, tensors, dims, true));
+  NNCC_REQUIRE(model->staging, ERROR_NO_STAGING);
+  const Status status = run_staged(model, call, stream);
+  // Also after a failure: no copy may touch the caller's memory once this returns.
+  const cudaError_t waited = cudaStreamSynchronize(cudaStream_t(stream));
+  NNCC_TRY(status);
+  return status_of(waited);
+}
+
+inline Status shapes(const int32_t* dims, OutputShapes* result) {
+  int64_t bytes[tensor_count];
+  NNCC_TRY(measure(dims, bytes));
+  if (result) describe(dims, result);
+  return NNCC_CONSTANT(OK);
+}
+
+inline Status reset(Model* model, void* stream) {
+  NNCC_REQUIRE(model, ERROR_NULL_POINTER);
+  for (int i = 0; i < tensor_count; ++i) {
+    if (ports[i].role != Role::state_input || ports[i].capacity == 0) continue;
+    NNCC_TRY(cudaMemsetAsync(model->own[i], 0, ports[i].capacity, cudaStream_t(stream)));
+  }
+  return NNCC_CONSTANT(OK);
+}
+
+// ---- Set-up ----
+
+inline Status check_memory(const void* memory, size_t bytes, size_t needed) {
+  NNCC_REQUIRE(memory || bytes == 0, ERROR_NULL_POINTER);
+  NNCC_REQUIRE(aligned(memory), ERROR_MISALIGNED);
+  NNCC_REQUIRE(!memory || bytes >= needed, ERROR_SHORT_WORKSPACE);
+  return NNCC_CONSTANT(OK);
+}
+
+inline Status check_device() {
+  int device = 0, major = 0, minor = 0;
+  NNCC_TRY(cudaGetDevice(&device));
+  NNCC_TRY(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
+  NNCC_TRY(cudaDeviceGetAttribute(&minor, cudaDevAttrComputeCapabilityMinor, device));
+  NNCC_REQUIRE(10 * major + minor >= NNCC_CONSTANT(CAPABILITY), ERROR_UNFIT_DEVICE);
+  return NNCC_CONSTANT(OK);
+}
+
+// Carves all that the handle owns from one allocation. With no `base`, it only measures.
+inline size_t carve(Model& model, const Options& options, char* base) {
+  size_t end = 0;
+  const auto take = [&](void* provided, size_t bytes) {
+    if (provided) return static_cast<char*>(provided);
+    char* start = base ? base + end : nullptr;
+    end += (bytes + 255) / 256 * 256;
+    return start;
+  };
+  model.weights = take(options.device_weights, weights_bytes);
+  model.workspace = take(options.workspace, workspace_bytes);
+  for (int i = 0; i < tensor_count; ++i) {
+    if (model.staging || ports[i].is_state()) model.own[i] = take(nullptr, ports[i].capacity);
+  }
+  return end;
+}
+
+inline Status initialise(Model& model, const Options& options, const Reader& weights) {
+  model.staging = !options.no_staging;
+  if (const size_t bytes = carve(model, options, nullptr)) {
+    NNCC_TRY(cudaMalloc(reinterpret_cast<void**>(&model.allocation), bytes));
+    carve(model, options, model.allocation);
+  }
+
+  const void* const no_tensors[tensor_count] = {};
+  const int32_t no_dims[dimension_count + 1] = {};
+  Run run = {Run::load_kernels, model.weights, model.workspace, no_tensors, nullptr, true};
+  forward(run, no_dims);
+  NNCC_TRY(run.status);
+  model.overlap = run.overlap;
+
+  NNCC_TRY(reset(&model, nullptr));
+  NNCC_TRY(copy(model.weights, weights.next, weights_bytes, cudaMemcpyHostToDevice, nullptr));
+  // The caller's stream need not wait for the default one.
+  return status_of(cudaStreamSynchronize(nullptr));
+}
+
+inline Status destroy(Model* model) {
+  const cudaError_t error = model && model->allocation ? cudaFree(model->allocation) : cudaSuccess;
+  free(model);
+  return status_of(error);
+}
+
+inline Status create(Model** result, const Options* given) {
+  NNCC_REQUIRE(result, ERROR_NULL_POINTER);
+  *result = nullptr;
+  Options options = given ? *given : Options{};
+#ifndef NNCC_NO_WEIGHTS
+  if (!options.weights_file && options.weights_file_bytes == 0) {
+    options.weights_file = NNCC_API(weights_file);
+    options.weights_file_bytes = NNCC_API(weights_file_bytes);
+  }
+#endif
+  NNCC_TRY(check_memory(options.workspace, options.workspace_bytes, workspace_bytes));
+  NNCC_TRY(check_memory(options.device_weights, options.device_weights_bytes, weights_bytes));
+  Reader weights;
+  NNCC_TRY(weights.open(options.weights_file, options.weights_file_bytes, "NNCCWGHT"));
+  NNCC_REQUIRE(weights.left == weights_bytes, ERROR_FILE_LENGTH);
+  NNCC_TRY(check_device());
+
+  Model* model = static_cast<Model*>(calloc(1, sizeof(Model)));
+  NNCC_REQUIRE(model, ERROR_OUT_OF_MEMORY);
+  const Status status = initialise(*model, options, weights);
+  if (status == NNCC_CONSTANT(OK)) {
+    *result = model;
+  } else {
+    destroy(model);
+  }
+  return status;
+}
+
+// ---- Graph replay ----
+
+inline Status record(Graph& graph, const Model& model, const Call& call, cudaStream_t stream) {
+  NNCC_TRY(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
+  Status status = call.enqueue(model, Run::enqueue_all, stream);
+  cudaGraph_t recording = nullptr;
+  cudaError_t error = cudaStreamEndCapture(stream, &recording);
+  if (status == NNCC_CONSTANT(OK) && error == cudaSuccess) {
+#if CUDART_VERSION >= 12000
+    error = cudaGraphInstantiate(&graph.executable, recording, 0);
+#else
+    error = cudaGraphInstantiate(&graph.executable, recording, nullptr, nullptr, 0);
+#endif
+  }
+  if (recording) cudaGraphDestroy(recording);
+  NNCC_TRY(status);
+  return status_of(error);
+}
+
+inline Status destroy_graph(Graph* graph) {
+  const bool held = graph && graph->executable;
+  const cudaError_t error = held ? cudaGraphExecDestroy(graph->executable) : cudaSuccess;
+  free(graph);
+  return status_of(error);
+}
+
+inline Status capture(Model* model, const void* const* tensors, const int32_t* dims,
+                      Graph** result) {
+  NNCC_REQUIRE(result, ERROR_NULL_POINTER);
+  *result = nullptr;
+  Call call;
+  NNCC_TRY(call.bind(model, tensors, dims, true));
+  cudaStream_t stream = nullptr;
+  NNCC_TRY(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+  Graph* graph = static_cast<Graph*>(calloc(1, sizeof(Graph)));
+  const Status status =
+      graph ? record(*graph, *model, call, stream) : NNCC_CONSTANT(ERROR_OUT_OF_MEMORY);
+  cudaStreamDestroy(stream);
+  if (status == NNCC_CONSTANT(OK)) {
+    *result = graph;
+  } else {
+    destroy_graph(graph);
+  }
+  return status;
+}
+
+inline Status replay(Graph* graph, void* stream) {
+  NNCC_REQUIRE(graph, ERROR_NULL_POINTER);
+  return status_of(cudaGraphLaunch(graph->executable, cudaStream_t(stream)));
+}
+
+}  // namespace host
+}  // namespace NNCC_NAMESPACE

@@ -1,0 +1,149 @@
+// SPDX-License-Identifier: MIT-0
+// What the model's list of launches is written in. Before including the host runtime, model.cu
+// defines NNCC_API and NNCC_CONSTANT, which put the model's name in front of a public name.
+#pragma once
+
+#include <cuda_runtime.h>
+#include <stddef.h>
+#include <stdint.h>
+
+// Leaves the function with the status of a step that failed.
+#define NNCC_TRY(step)                                \
+  do {                                                \
+    const Status outcome = status_of(step);           \
+    if (outcome != NNCC_CONSTANT(OK)) return outcome; \
+  } while (0)
+
+#define NNCC_REQUIRE(condition, error) \
+  NNCC_TRY((condition) ? NNCC_CONSTANT(OK) : NNCC_CONSTANT(error))
+
+namespace NNCC_NAMESPACE {
+namespace host {
+
+using Status = NNCC_API(status);
+
+inline Status status_of(Status status) { return status; }
+
+inline Status status_of(cudaError_t error) {
+  if (error == cudaSuccess) return NNCC_CONSTANT(OK);
+  if (error == cudaErrorMemoryAllocation) return NNCC_CONSTANT(ERROR_OUT_OF_MEMORY);
+  const bool unfit = error == cudaErrorNoDevice || error == cudaErrorInsufficientDriver ||
+                     error == cudaErrorNoKernelImageForDevice ||
+                     error == cudaErrorInvalidDeviceFunction;
+  return unfit ? NNCC_CONSTANT(ERROR_UNFIT_DEVICE) : NNCC_CONSTANT(ERROR_CUDA);
+}
+
+// Sizes are computed in 64 bits, and their division rounds down.
+inline int64_t floor_divide(int64_t a, int64_t b) {
+  return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+inline int64_t floor_modulo(int64_t a, int64_t b) { return a - floor_divide(a, b) * b; }
+inline int64_t minimum(int64_t a, int64_t b) { return a < b ? a : b; }
+inline int64_t maximum(int64_t a, int64_t b) { return a < b ? b : a; }
+
+inline bool in_range(int64_t size, int64_t low, int64_t high, int64_t step) {
+  return low <= size && size <= high && size % step == 0;
+}
+
+struct Extent {
+  Extent(int64_t along_x = 1, int64_t along_y = 1, int64_t along_z = 1)
+      : x(along_x), y(along_y), z(along_z) {}
+  int64_t x, y, z;
+};
+
+struct Geometry {
+  Extent grid;
+  unsigned threads;
+  int shared_bytes = 0;
+  Extent cluster = {};
+};
+
+// One pass over the list of launches. After a failure the remaining launches do nothing.
+struct Run {
+  // What the pass does, unless it is the number of the one launch to enqueue.
+  enum : int { enqueue_all = -1, load_kernels = -2 };
+
+  int task;
+  char* weights_base;
+  char* arena_base;
+  const void* const* tensors;
+  cudaStream_t stream;
+  bool overlap;  // whether a kernel may start while the one before it still runs
+  Status status = NNCC_CONSTANT(OK);
+  int passed = 0, enqueued = 0;
+
+  template <class T>
+  const T* input(int index) const { return static_cast<const T*>(tensors[index]); }
+  template <class T>
+  T* output(int index) const { return const_cast<T*>(input<T>(index)); }
+  template <class T>
+  const T* weights(size_t offset) const { return reinterpret_cast<T*>(weights_base + offset); }
+  template <class T>
+  T* arena(size_t offset) const { return reinterpret_cast<T*>(arena_base + offset); }
+
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), const Geometry& geometry, Arguments... arguments) {
+    const bool wanted = task == passed++ || task == enqueue_all;
+    const bool empty = geometry.grid.x <= 0 || geometry.grid.y <= 0 || geometry.grid.z <= 0;
+    if (status != NNCC_CONSTANT(OK)) return;
+    if (task == load_kernels) {
+      status = load(kernel, geometry.shared_bytes);
+    } else if (wanted && !empty) {
+      status = status_of(enqueue(kernel, geometry, static_cast<Parameters>(arguments)...));
+      ++enqueued;
+    }
+  }
+
+ private:
+  static dim3 to_dim3(const Extent& e) { return dim3(unsigned(e.x), unsigned(e.y), unsigned(e.z)); }
+
+  // CUDA loads a kernel on first use, which allocates: asking for its attributes does that now.
+  template <class... Parameters>
+  Status load(void (*kernel)(Parameters...), int shared_bytes) {
+    cudaFuncAttributes attributes;
+    NNCC_TRY(cudaFuncGetAttributes(&attributes, kernel));
+    // Code compiled for an older GPU lacks instructions, the wait that makes overlap safe included.
+    NNCC_REQUIRE(attributes.ptxVersion >= NNCC_CONSTANT(CAPABILITY), ERROR_UNFIT_DEVICE);
+    overlap = overlap && attributes.ptxVersion >= 90;
+    if (shared_bytes == 0) return NNCC_CONSTANT(OK);
+    return status_of(
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  }
+
+  template <class... Parameters>
+  cudaError_t enqueue(void (*kernel)(Parameters...), const Geometry& geometry,
+                      Parameters... arguments) const {
+#if CUDART_VERSION >= 11080
+    cudaLaunchAttribute attributes[2] = {};
+    cudaLaunchConfig_t config = {};
+    config.gridDim = to_dim3(geometry.grid);
+    config.blockDim = dim3(geometry.threads);
+    config.dynamicSmemBytes = size_t(geometry.shared_bytes);
+    config.stream = stream;
+    config.attrs = attributes;
+    // The first kernel follows the caller's work, of which nothing is known.
+    if (overlap && enqueued > 0) {
+      cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+      attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attribute.val.programmaticStreamSerializationAllowed = 1;
+    }
+    const dim3 cluster = to_dim3(geometry.cluster);
+    if (cluster.x * cluster.y * cluster.z > 1) {
+      cudaLaunchAttribute& attribute = attributes[config.numAttrs++];
+      attribute.id = cudaLaunchAttributeClusterDimension;
+      attribute.val.clusterDim.x = cluster.x;
+      attribute.val.clusterDim.y = cluster.y;
+      attribute.val.clusterDim.z = cluster.z;
+    }
+    return cudaLaunchKernelEx(&config, kernel, arguments...);
+#else
+    void* pointers[] = {&arguments...};
+    return cudaLaunchKernel(reinterpret_cast<const void*>(kernel), to_dim3(geometry.grid),
+                            dim3(geometry.threads), pointers, size_t(geometry.shared_bytes),
+                            stream);
+#endif
+  }
+};
+
+}  // namespace host
+}  // namespace NNCC_NAMESPACE
