@@ -113,12 +113,12 @@ def build(
     """
     from nncc import api
 
-    plan = api.build(
+    built = api.build(
         model,
         directory,
         name=name,
         precision=precision,
-        archs=archs or (),
+        arch=archs or (),
         winograd=winograd,
         dims=dims or (),
         shapes=shapes or (),
@@ -133,6 +133,9 @@ def build(
         check=check,
         force=force,
     )
+    plan = built.plan
+    for note in built.notes:
+        _report("note", note)
     print(
         f"{directory} is up to date"
         if check
@@ -210,8 +213,10 @@ def weights(
     """
     from nncc import api
 
-    api.pack_weights(model, directory, file)
-    print(f"wrote {file}")
+    built = api.pack_weights(model, directory, file)
+    for note in built.notes:
+        _report("note", note)
+    print("wrote", " and ".join(map(str, built.paths)))
 
 
 @app.command()

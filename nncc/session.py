@@ -76,5 +76,5 @@ class Session:
 
 
 def load(directory: str | Path, backend: str = "auto") -> Session:
-    """Load the project in `directory` on the pycuda, cuda or cpu back end, or the first there is."""
+    """Load a project on the back end pycuda, cuda or cpu. `auto` takes the first there is."""
     return Session(directory, backend)

@@ -1,4 +1,4 @@
-"""Times the generated library with CUDA events: whole runs, and each launch against its roofline."""
+"""Times a project with CUDA events: whole runs, and each launch against its roofline."""
 
 from contextlib import closing
 from dataclasses import asdict, dataclass

@@ -160,7 +160,7 @@ def _batches(
 
 
 def _agrees(referee: Referee, name: str, got: Array, want: Array) -> bool:
-    """A sample agrees when it is within verify's tolerance and a vector's best entry is the same."""
+    """Whether a sample is within verify's tolerance and, if a vector, has the same best entry."""
     if referee.judge(name, np.asarray(got), np.asarray(want)).problem:
         return False
     return (

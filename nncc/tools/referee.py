@@ -63,7 +63,8 @@ class Referee:
         for port in self.plan.inputs:
             if port.name not in feeds:
                 zeros = np.zeros(shape_at(port.shape, dims), numpy_type(port.dtype))
-                feeds[port.name] = self.state.get(port.name, zeros)
+                state = self.state.get(port.name, zeros)
+                feeds[port.name] = state if state.shape == zeros.shape else zeros
         values = feeds | self.reference.run(feeds, {*keep, *self.scale_names})
         self.state = {state.input: values[state.output] for state in self.plan.states}
         self.scales = {abs(float(s)) for name in self.scale_names for s in values[name].flat} - {0}

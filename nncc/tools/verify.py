@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -125,6 +125,7 @@ class Case:
     name: str
     inputs: Bound
     expected: dict[str, dict[str, Array]]  # outputs, by who expects them
+    state: dict[str, Array] = field(default_factory=dict)  # as the frame finds it
 
 
 def verify(
@@ -199,14 +200,15 @@ def _weights_file(path: Path, plan: Plan) -> tuple[bytes, list[Check]]:
 def _step(
     stage: str, device: Device, referee: Referee, cases: list[Case], progress: Progress
 ) -> Iterator[Check]:
-    """Compare what each launch stores. This also gives the cases the reference's outputs."""
-    plan, alive = referee.plan, True
+    """Compare what each launch stores. This also gives the cases their state and outputs."""
+    plan, referee.state, alive = referee.plan, {}, True
     stored = {view.name for launch in plan.launches for view in launch.results}
     last_writer = {buffer: launch for launch in plan.launches for buffer in launch.writes}
     outputs = [port for port in plan.outputs if not is_counter(plan, port)]
     for case in cases:
         dims = case.inputs.dims
         wanted = referee.run(case.inputs.arrays, dims, stored)
+        case.state.update({state.input: wanted[state.input] for state in plan.states})
         case.expected["reference"] = {port.name: wanted[port.name] for port in outputs}
         if any(
             is_float(a.dtype) and np.isnan(a).any() for a in case.expected["reference"].values()
@@ -247,17 +249,17 @@ def _step(
 def _run(
     stage: str, device: Device, referee: Referee, cases: list[Case], progress: Progress
 ) -> Iterator[Check]:
-    plan, left = referee.plan, dict[str, Array]()
+    plan, in_step = referee.plan, True
     for index, case in enumerate(cases):
         progress(stage, index, len(cases))
-        given = case.inputs.arrays
-        state = {s.output: given[s.input] for s in plan.states if s.input in given}
-        if not any(map(np.any, state.values())):
+        if not any(map(np.any, case.state.values())):
+            in_step = True
             device.reset()
-        elif not all(name in left and np.array_equal(left[name], state[name]) for name in state):
-            left = {}
-            continue  # The C API cannot set a state, so only single launches check this case.
-        left = case.expected["golden"]
+        elif not in_step or case.state.keys() & case.inputs.arrays:
+            in_step = (
+                False  # The C API cannot set a state, so only single launches check this case.
+            )
+            continue
         device.poison()
         write_inputs(device, plan, case.inputs.arrays)
         try:
