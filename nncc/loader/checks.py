@@ -132,10 +132,24 @@ def _problem(node: NodeProto, versions: Mapping[str, int], callee: FunctionProto
     for attribute in node.attribute:
         if attribute.name not in expected:
             return f'has no attribute "{attribute.name}" in opset {versions[node.domain]}'
-        wanted = expected[attribute.name].type
+        wanted: Any = expected[attribute.name].type
         if attribute.type != int(wanted):
             found = AttributeProto.AttributeType.Name(attribute.type)
             return f'needs {wanted.name} for its attribute "{attribute.name}", not {found}'
     given = {attribute.name for attribute in node.attribute}
     missing = [name for name, formal in expected.items() if formal.required and name not in given]
-    return f'lacks its attribute "{missing[0]}"' if missing else ""
+    return f'lacks its attribute "{missing[0]}"' if missing else _body_problem(node, versions)
+
+
+def _body_problem(node: NodeProto, versions: Mapping[str, int]) -> str:
+    inputs, outputs = len(node.input), len(node.output)
+    needed = {
+        "If": (0, outputs),
+        "Loop": (max(inputs, 2), outputs + 1),  # it also gives the next condition
+        "Scan": (inputs - (versions[node.domain] < 9), outputs),
+    }.get(node.op_type)
+    for item in node.attribute if needed else ():
+        found = len(item.g.input), len(item.g.output)
+        if item.type == AttributeProto.GRAPH and found != needed:
+            return f"needs {needed} inputs and outputs in its {item.name}, which has {found}"
+    return ""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto, NodeProto, TypeProto, helper, numpy_helper
+from onnx import FunctionProto, NodeProto, TypeProto, defs, helper, numpy_helper
 
 from nncc.compiler.graph import Graph, Node
 from nncc.loader.checks import schema_of
@@ -16,6 +16,8 @@ Shapes = Sequence[Sequence[object] | None]
 
 
 def has_function(node: Node) -> bool:
+    if any(isinstance(value, Graph) for value in node.attributes.values()):
+        return False  # ONNX would need that graph back as protobuf to write the body
     schema: Any = schema_of(node.domain, node.operator, node.version)
     return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
@@ -45,7 +47,9 @@ def function_body(
     function = FunctionProto.FromString(data)
     if not function.node:
         return None
-    body = to_graph(function, {node.domain: version} | versions_of(function))
+    body = to_graph(
+        function, {"": defs.onnx_opset_version(), node.domain: version} | versions_of(function)
+    )
     stated = {name: formal.default_value for name, formal in schema.attributes.items()}
     return replace(body, defaults={k: to_value(v, {}) for k, v in stated.items() if v.type})
 
@@ -65,7 +69,7 @@ def _type(dtype: np.dtype[Any] | None, shape: Sequence[object] | None) -> TypePr
 def _proto(node: Node, schema: Any) -> NodeProto:
     proto = helper.make_node(node.operator, node.inputs, node.outputs, domain=node.domain)
     for name, value in node.attributes.items():
-        if name in schema.attributes and not isinstance(value, Graph):
+        if name in schema.attributes:
             value = numpy_helper.from_array(value) if isinstance(value, np.ndarray) else value
             kind: Any = int(schema.attributes[name].type)
             proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))

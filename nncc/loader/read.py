@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 from onnx import AttributeProto, GraphProto, ModelProto, TensorProto
 
 from nncc.errors import NnccError
@@ -61,7 +61,7 @@ def _parse(path: Path) -> ModelProto:
     if not data:
         raise NnccError(f"{path} is empty")
     try:
-        model = ModelProto.FromString(data)
+        model: ModelProto = ModelProto.FromString(data)
         if model.HasField("graph"):
             return model
     except DecodeError:
@@ -89,7 +89,7 @@ def _tensors(model: ModelProto) -> Iterator[TensorProto]:
             yield from body.initializer
             sparse += list(body.sparse_initializer)
     for attribute in _attributes(model):
-        yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
+        yield from [attribute.t] if attribute.type == AttributeProto.TENSOR else attribute.tensors
         sparse += [attribute.sparse_tensor] if attribute.HasField("sparse_tensor") else []
     for tensor in sparse:
         yield from (tensor.values, tensor.indices)

@@ -1,4 +1,4 @@
-"""Walks a model's graph, branches, loops and functions, and frees each tensor after its last use."""
+"""Walks a model's graph, branches, loops and functions, freeing each tensor after its last use."""
 
 from collections import ChainMap
 from collections.abc import Callable, Collection, Mapping, Sequence

@@ -17,6 +17,7 @@ from nncc.reference.registry import OPERATORS, Array
 
 Attributes = Mapping[str, AttributeProto]
 _HALVES = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+_AS_STORED = ("CastLike", "LinearAttention")  # their inputs' types choose a rounding or a type
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ def _is_half(value: Any) -> bool:
 
 def _half_outputs(node: NodeProto, inputs: Sequence[Any], version: int) -> dict[int, Any]:
     """The outputs that have the type of a 16-bit input, with that type."""
-    if not any(map(_is_half, inputs)) or node.op_type == "CastLike":
+    if not any(map(_is_half, inputs)) or node.op_type in _AS_STORED:
         return {}
     schema = schema_of(node.domain, node.op_type, version)
     if schema is None or not schema.inputs:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from onnx import helper
 
-from nncc.reference.registry import MICROSOFT, OPERATORS, Array, operator
+from nncc.reference.registry import MICROSOFT, OPERATORS, Array, filled, operator
 from nncc.reference.standard import sigmoid, softmax
 from nncc.reference.windows import average_pool, conv
 
@@ -66,7 +66,7 @@ def matmul_integer(a: Array, b: Array, a_zero: Array = None, b_zero: Array = Non
 
 @operator("QLinearConv")
 def qlinear_conv(*inputs: Array, **window: Any) -> Array:
-    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = (*inputs, None)[:9]
+    x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias = filled(inputs, 9)
     y = conv(_centred(x, x_zero, 1), _centred(w, w_zero, 0), bias, **window).astype(np.float32)
     return _rounded(y * _along(x_scale * w_scale / y_scale, 1, y), y_zero, x.dtype)
 
@@ -81,7 +81,7 @@ def qlinear_matmul(*inputs: Array) -> Array:
 
 @operator("QGemm", MICROSOFT)
 def qgemm(*inputs: Array, alpha: float = 1.0, transA: int = 0, transB: int = 0) -> Array:
-    a, a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = (*inputs, *[None] * 3)[:9]
+    a, a_scale, a_zero, b, b_scale, b_zero, c, y_scale, y_zero = filled(inputs, 9)
     y = matmul_integer(a.T if transA else a, b.T if transB else b, a_zero, b_zero)
     y, scale = (y if c is None else y + c).astype(np.float32), alpha * a_scale * b_scale
     return y * scale if y_scale is None else _rounded(y * (scale / y_scale), y_zero, a.dtype)
@@ -93,7 +93,7 @@ def _qlinear(function: Callable[..., Array]) -> Callable[..., Array]:
     def apply(*inputs: Array, channels_last: int = 0, **attributes: Any) -> Array:
         count = (len(inputs) - 1) // 3
         reals = [dequantize(*inputs[3 * index : 3 * index + 3]) for index in range(count)]
-        scale, zero = (*inputs[3 * count :], None)[:2]
+        scale, zero = filled(inputs[3 * count :], 2)
         if channels_last:
             y = np.moveaxis(function(np.moveaxis(reals[0], -1, 1), **attributes), 1, -1)
         else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nncc.reference.registry import Array, operator
+from nncc.reference.registry import Array, filled, operator
 from nncc.reference.standard import sigmoid
 
 Activation = Callable[[Array], Array]
@@ -85,7 +85,7 @@ def _recur(
 
 @operator("RNN")
 def rnn(*inputs: Array, **settings: Any) -> tuple[Array, ...]:
-    x, w, r, b, lengths, initial = (*inputs, *[None] * 3)[:6]
+    x, w, r, b, lengths, initial = filled(inputs, 6)
 
     def cell(side: int, z: Array, bias: Array, clip: Any, f: Any, h: Array) -> list[Array]:
         return [f(clip(z + h @ r[side].T + bias))]
@@ -95,7 +95,7 @@ def rnn(*inputs: Array, **settings: Any) -> tuple[Array, ...]:
 
 @operator("GRU")
 def gru(*inputs: Array, linear_before_reset: int = 0, **settings: Any) -> tuple[Array, ...]:
-    x, w, r, b, lengths, initial = (*inputs, *[None] * 3)[:6]
+    x, w, r, b, lengths, initial = filled(inputs, 6)
     n = 2 * r.shape[2]  # the update and reset gates come first
 
     def cell(side: int, z: Array, bias: Array, clip: Any, f: Any, g: Any, h: Array) -> list[Array]:
@@ -111,7 +111,7 @@ def gru(*inputs: Array, linear_before_reset: int = 0, **settings: Any) -> tuple[
 
 @operator("LSTM")
 def lstm(*inputs: Array, input_forget: int = 0, **settings: Any) -> tuple[Array, ...]:
-    x, w, r, b, lengths, *initial, peepholes = (*inputs, *[None] * 5)[:8]
+    x, w, r, b, lengths, *initial, peepholes = filled(inputs, 8)
 
     def cell(side: int, z: Array, bias: Array, clip: Any, *rest: Any) -> list[Array]:
         f, g, squash, h, c = rest

@@ -4,7 +4,7 @@ Each takes its inputs as arguments and its attributes as keywords. It may also a
 keywords `version`, of its opset, and `outputs`, how many the node has.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 Array = Any  # NumPy's stubs cannot follow arrays whose element type depends on the model
@@ -20,3 +20,8 @@ def operator(name: str, domain: str = "") -> Callable[[F], F]:
         return function
 
     return register
+
+
+def filled(inputs: Sequence[Array], count: int) -> list[Array]:
+    """The inputs, with None for the optional ones left off their end."""
+    return [*inputs, *[None] * (count - len(inputs))]

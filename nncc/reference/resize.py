@@ -1,14 +1,14 @@
 """Resize in every version, and the Upsample that it replaced, one axis at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from nncc.reference.registry import Array, operator
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -20,7 +20,7 @@ _ROUNDINGS = {
 def upsample(
     x: Array, given: Array = None, *, scales: Array = None, mode: str = "nearest"
 ) -> Array:
-    for axis, scale in enumerate(np.float32(scales) if given is None else given):
+    for axis, scale in enumerate(np.array(scales, np.float32) if given is None else given):
         x = resize(
             x,
             scales=np.array([scale]),

@@ -82,28 +82,36 @@ def conv(x: Array, w: Array, b: Array = None, *, group: int = 1, **window: Any) 
     axes = _axes(x.shape[2:], **window | {"kernel_shape": w.shape[2:]})
     if x.shape[1] != group * w.shape[1]:
         raise ValueError(f"the input has {x.shape[1]} channels, not {group * w.shape[1]}")
-    padded, counts = _padded(x, axes), [axis.count for axis in axes]
-    steps = list(zip(axes, padded.strides[2:], strict=True))
-    windows = np.lib.stride_tricks.as_strided(
-        padded,
-        (*x.shape[:2], *w.shape[2:], *counts),
-        (
-            *padded.strides[:2],
-            *(a.dilation * s for a, s in steps),
-            *(a.stride * s for a, s in steps),
-        ),
-    )
+    padded, rows = _padded(x, axes), axes[0]
+    if group == 1 == rows.stride and 2 * len(w) < w.shape[1]:
+        # Few filters make a poor matrix product, so each of their rows becomes a filter.
+        thin = np.moveaxis(w, 2, 0).reshape(-1, w.shape[1], 1, *w.shape[3:])
+        parts = _correlate(padded, thin, 1, [_Axis(1, 1, 1, 0, 0, rows.extent), *axes[1:]])
+        y = sum(part[:, :, rows.tap(i)] for i, part in enumerate(np.split(parts, rows.kernel, 1)))
+    else:
+        y = _correlate(padded, w, group, axes)
+    if b is not None:
+        y += per_channel(b, x.ndim)
+    return y
+
+
+def _correlate(x: Array, w: Array, group: int, axes: Sequence[_Axis]) -> Array:
+    """Unfolds a few rows of windows at a time into a matrix, and multiplies it by the filters."""
+    counts, steps = [axis.count for axis in axes], list(zip(axes, x.strides[2:], strict=True))
+    within = [axis.dilation * step for axis, step in steps]
+    between = [axis.stride * step for axis, step in steps]
+    shape, strides = (*x.shape[:2], *w.shape[2:], *counts), (*x.strides[:2], *within, *between)
+    windows: Array = np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
     filters = w.reshape(group, len(w) // group, -1)
     y = np.empty((len(x), len(w), *counts), x.dtype)
-    rows = max(_CHUNK // max(math.prod(windows.shape[1:]) // max(counts[0], 1), 1), 1)
+    rows = max(_CHUNK * counts[0] // max(math.prod(shape[1:]), 1), 1)
     for image in range(len(x) if y.size else 0):
         for row in range(0, counts[0], rows):
             part = (image, slice(None), slice(row, row + rows))
-            unfolded = windows[(image, *[slice(None)] * len(axes), *part[1:])]
-            product = filters @ np.ascontiguousarray(unfolded).reshape(group, filters.shape[2], -1)
-            y[part] = product.reshape(y[part].shape)
-    if b is not None:
-        y += per_channel(b, y.ndim)
+            unfolded = np.ascontiguousarray(windows[(image, *[slice(None)] * len(axes), *part[1:])])
+            y[part] = (filters @ unfolded.reshape(group, filters.shape[2], -1)).reshape(
+                y[part].shape
+            )
     return y
 
 
@@ -135,7 +143,7 @@ def conv_transpose(
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         crop.append(slice(before, before + length))
     sizes = [max(axis.extent, kept.stop) for axis, kept in zip(axes, crop, strict=True)]
-    y = np.zeros((len(x), group * w.shape[1], *sizes), x.dtype)
+    y: Array = np.zeros((len(x), group * w.shape[1], *sizes), x.dtype)
     grouped = x.reshape(len(x), group, len(w) // group, math.prod(x.shape[2:]))
     filters = w.reshape(group, len(w) // group, w.shape[1], -1).transpose(3, 0, 2, 1)
     for tap, weights in zip(_taps(y, axes), np.ascontiguousarray(filters), strict=True):
