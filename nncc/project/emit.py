@@ -21,10 +21,18 @@ _PACKAGE = Path(__file__).parent.parent
 _COLUMNS = 100
 _LONGEST_COMMENT = 160
 _DEVICE_TYPES = {
-    "float32": "float", "float64": "double", "bool": "bool",
-    "float16": "NNCC_NAMESPACE::half", "bfloat16": "NNCC_NAMESPACE::bfloat16",
-    "int8": "signed char", "int16": "short", "int32": "int", "int64": "long long",
-    "uint8": "unsigned char", "uint16": "unsigned short", "uint32": "unsigned",
+    "float32": "float",
+    "float64": "double",
+    "bool": "bool",
+    "float16": "NNCC_NAMESPACE::half",
+    "bfloat16": "NNCC_NAMESPACE::bfloat16",
+    "int8": "signed char",
+    "int16": "short",
+    "int32": "int",
+    "int64": "long long",
+    "uint8": "unsigned char",
+    "uint16": "unsigned short",
+    "uint32": "unsigned",
     "uint64": "unsigned long long",
 }
 
@@ -93,7 +101,7 @@ def _context(plan: Plan) -> dict[str, Any]:
         "run_launch": [handle, *debug, "void* stream"],
         "selftest_with": [handle, *golden],
     }
-    named = [item.identifier for item in (*plan.dimensions, *plan.inputs, *plan.outputs)]
+    named = [d.identifier for d in plan.dimensions] + [tensor.identifier for tensor in tensors]
     return {
         "plan": plan,
         "name": name,

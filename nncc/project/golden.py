@@ -69,7 +69,7 @@ def make_frames(
 
 def npz_file(frame: Frame) -> Iterator[Chunk]:
     file = io.BytesIO()
-    write_npz(file, {**frame.outputs, **frame.inputs})  # type: ignore[arg-type]
+    write_npz(file, {**frame.outputs, **frame.inputs})
     yield file.getvalue()
 
 
@@ -79,7 +79,9 @@ def binary_file(plan: Plan, frames: Iterable[Frame]) -> list[Chunk]:
         dims = [frame.dims[dimension.identifier] for dimension in given_dimensions(plan)]
         payload.append(np.array(dims, "<i4").tobytes())
         counts = _counts(plan, frame.outputs)
-        counters = {d.counter: counts.get(d.identifier, []) for d in plan.dimensions if d.counter}
+        counters = {
+            d.counter: counts[d.identifier] for d in plan.dimensions if d.identifier in counts
+        }
         for tensor in tensors(plan):
             name, limits = tensor.port.name, (0.0, 0.0)
             if tensor.is_input:
@@ -88,7 +90,7 @@ def binary_file(plan: Plan, frames: Iterable[Frame]) -> list[Chunk]:
                 array = frame.outputs[name]
                 limits = _limits(array, TOLERANCES[plan.precision], frame.steps.get(name, 0))
             else:
-                array = np.array(counters.get(name, counters.get(tensor.identifier)), "<i4")
+                array = np.array(counters.get(tensor.identifier, counters.get(name, [])), "<i4")
             payload += [EXPECTATION.pack(array.nbytes, *limits), raw(array)]
     return with_header(MAGIC, plan, payload)
 

@@ -1,6 +1,7 @@
 """Inputs for golden data when the user gives none: seeded noise, at three sizes."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import numpy as np
 
@@ -39,33 +40,31 @@ def sample_dimensions(plan: Plan) -> list[dict[str, int]]:
     pitches = {port.pitch for port in plan.inputs}
     free = [d for d in given_dimensions(plan) if d.identifier not in pitches]
     # An odd number of steps leaves tiles partly filled, and unequal sizes expose swapped axes.
-    awkward = [
-        ((2 * d.low + d.high) // 3 // d.step + 2 * index | 1) * d.step
-        for index, d in enumerate(free)
-    ]
+    awkward = [(2 * d.low + d.high) // 3 // d.step + 2 * i | 1 for i, d in enumerate(free)]
+    # Where no sizes near an end will do, the search starts again further in.
+    line = [[(d.low + (d.high - d.low) * i // 16) // d.step for d in free] for i in range(17)]
     found: list[dict[str, int]] = []
-    for target in ([d.low for d in free], awkward, [d.high for d in free]):
-        start = {
-            d.identifier: min(max(v, d.low), d.high) for d, v in zip(free, target, strict=True)
-        }
-        if (dims := _repair(plan, free, start)) is not None and dims not in found:
-            found.append(dims)
+    for starts in (line, [awkward], line[::-1]):
+        repaired = (_repair(plan, free, steps) for steps in starts)
+        found += islice((dims for dims in repaired if dims is not None), 1)
     if not found:
         needs = " and ".join(f"({constraint.condition})" for constraint in plan.constraints)
         raise NnccError(
             f"found no sizes in the given ranges for which {needs}",
             hint="widen --dim or --shape, or give inputs that fit with --golden",
         )
-    return found
+    return [dims for index, dims in enumerate(found) if dims not in found[:index]]
 
 
-def _repair(plan: Plan, free: list[Dimension], dims: dict[str, int]) -> dict[str, int] | None:
+def _repair(plan: Plan, free: list[Dimension], steps: list[int]) -> dict[str, int] | None:
     """Move one dimension at a time, as little as will break fewer constraints."""
 
     def broken(trial: dict[str, int]) -> int:
         dense = {p.pitch: elements(p.shape[-2:], trial) for p in plan.inputs if p.pitch}
         return sum(not evaluate(c.condition, trial | dense) for c in plan.constraints)
 
+    starts = zip(free, steps, strict=True)
+    dims = {d.identifier: min(max(count * d.step, d.low), d.high) for d, count in starts}
     while count := broken(dims):
         trials = (
             dims | {d.identifier: value}

@@ -1,0 +1,116 @@
+"""The generated Makefile and CMakeLists.txt, in a folder with a space and an accent."""
+
+import os
+import re
+import shutil
+
+import handmade
+import pytest
+from handmade import run
+
+from nncc.backends.toolchain import find_nvcc
+from nncc.errors import ToolchainError
+
+CPU = ["make", "BACKEND=cpu", "CXXFLAGS=-O0"]
+
+
+def needs(*programs):
+    missing = [program for program in programs if not shutil.which(program)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {' and '.join(missing)}")
+
+
+@pytest.fixture
+def project(tmp_path):
+    return handmade.write(tmp_path / "modèle v2")
+
+
+@pytest.fixture
+def nvcc():
+    try:
+        return find_nvcc()
+    except ToolchainError as error:
+        pytest.skip(error.message)
+
+
+def swap_weights(project):
+    """Other weights, under the old golden data."""
+    retrained = handmade.write(project.parent / "retrained", w=(1, 2, 3, 5))
+    shutil.copyfile(retrained / "weights.bin", project / "weights.bin")
+    return retrained
+
+
+def test_make_relinks_for_new_weights_and_can_leave_them_out(project):
+    assert "self-test passed" in run(*CPU, "check", cwd=project)
+    assert "-c" not in run(*CPU, cwd=project)
+    retrained = swap_weights(project)
+    output = run(*CPU, "check", cwd=project, status=2)
+    assert "frame 0, y[3]" in output and "model.cu" not in output
+
+    run(*CPU, "EMBED_WEIGHTS=0", cwd=project)
+    selftest = project / "build" / "net_selftest"
+    assert "NULL" in run(selftest, status=1)
+    assert "passed" in run(selftest, retrained / "weights.bin", retrained / "golden/golden.bin")
+    assert "another kind" in run(selftest, project / "Makefile", status=2)
+
+
+def test_make_with_nvcc(project, nvcc):
+    flags = [f"NVCC={nvcc}", f"LDFLAGS=-L{nvcc.parents[1] / 'lib'}"]
+    run("make", *flags, "ARCHS=sm_87 90", cwd=project)
+    assert not re.search("libcu|libnv", run("ldd", project / "build" / "net_selftest"))
+    default = re.findall(r"code=(\w+)", run("make", "-n", *flags, "build/model.o", cwd=project))
+    assert default[:3] == ["sm_80", "sm_87", "sm_90"]
+    assert default[-1] == default[-2].replace("sm", "compute")
+
+
+@pytest.mark.parametrize("version", [10020, 12020])
+def test_the_paths_for_older_runtimes_compile(project, nvcc, version):
+    (project / "old.h").write_text(f"#undef CUDART_VERSION\n#define CUDART_VERSION {version}\n")
+    flags = [f"NVCC={nvcc}", "ARCHS=80", "NVCCFLAGS=-include old.h"]
+    run("make", *flags, "build/model.o", cwd=project)
+    calls = run("nm", "--undefined-only", project / "build" / "model.o")
+    assert ("cudaLaunchKernelExC" in calls) == (version > 11080)
+
+
+@needs("cmake")
+def test_cmake_links_two_models_and_relinks(project, tmp_path):
+    handmade.write(tmp_path / "other", "other")
+    (tmp_path / "main.c").write_text(
+        '#include "net.h"\n#include "other.h"\n'
+        "int main(void) { net_model* a; other_model* b;\n"
+        "  return net_create(&a, 0) || other_create(&b, 0) || other_selftest(b, 0) ? 99\n"
+        "    : net_selftest(a, 0) != NET_OK; }\n"
+    )
+    (tmp_path / "CMakeLists.txt").write_text(
+        "cmake_minimum_required(VERSION 3.18)\nproject(firmware C CXX)\n"
+        f'add_subdirectory("{project.name}")\nadd_subdirectory(other)\n'
+        "add_executable(firmware main.c)\n"
+        "target_link_libraries(firmware PRIVATE nncc::net nncc::other)\n"
+    )
+    run("cmake", "-B", "out", "-DNNCC_BACKEND=cpu", cwd=tmp_path)
+    run("cmake", "--build", "out", cwd=tmp_path)
+    run(tmp_path / "out" / "firmware")
+    swap_weights(project)
+    run("cmake", "--build", "out", cwd=tmp_path)
+    run(tmp_path / "out" / "firmware", status=1)
+
+
+@needs("cmake")
+def test_cmake_with_nvcc(project, nvcc):
+    run("cmake", "-B", "build", f"-DCMAKE_CUDA_COMPILER={nvcc}", "-DNNCC_ARCHS=87;90", cwd=project)
+    output = run("cmake", "--build", "build", "--verbose", cwd=project)
+    assert "code=[sm_87]" in output and "code=[compute_90,sm_90]" in output
+    assert os.access(project / "build" / "net_selftest", os.X_OK)
+
+
+@needs("aarch64-linux-gnu-g++", "qemu-aarch64")
+def test_make_cross_compiles(project):
+    cross = ["CROSS_COMPILE=aarch64-linux-gnu-", "EMULATOR=qemu-aarch64 -L /usr/aarch64-linux-gnu"]
+    assert "self-test passed" in run(*CPU, *cross, "check", cwd=project)
+
+
+@needs("cmake", "aarch64-linux-gnu-g++", "qemu-aarch64")
+def test_cmake_cross_compiles(project):
+    toolchain = "-DCMAKE_TOOLCHAIN_FILE=cmake/aarch64.cmake"
+    run("cmake", "-B", "build", "-DNNCC_BACKEND=cpu", toolchain, cwd=project)
+    run("cmake", "--build", "build", cwd=project)
+    assert "qemu-aarch64" in run("ctest", "--verbose", "--no-tests=error", cwd=project / "build")
