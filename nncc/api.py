@@ -110,7 +110,7 @@ def pack_weights(
     if plan.layout_hash != shipped.layout_hash:
         raise NnccError(
             f"this model needs other code than {directory} has: {_difference(shipped, plan)}",
-            hint="only the values of weights may change, under the same version of nncc; "
+            hint="only the values of weights may change, not names, shapes or the version of nncc; "
             "run `nncc build` and ship the code too",
         )
     old = sorted(directory.glob("golden/case*.npz"), key=lambda p: (len(p.name), p.name))

@@ -46,7 +46,7 @@ def with_layout_hash(plan: Plan, sources: Mapping[str, str]) -> Plan:
 def host_sources(plan: Plan, *, golden: bool, external_data: Iterable[str] = ()) -> dict[str, str]:
     """All text files but the kernels, by their path in the project."""
     context = _context(plan) | {"golden": golden, "external_data": list(external_data)}
-    files = {"manifest.json": to_json(plan), ".gitignore": "/build/\n", **_runtime()}
+    files = {"manifest.json": to_json(plan), ".gitignore": "/build/\n/.nncc-*/\n", **_runtime()}
     for template in _templates().list_templates():
         path = template.removesuffix(".jinja").replace("NAME", plan.name)
         if golden or path not in ("src/golden.c", "selftest.c"):
