@@ -78,7 +78,7 @@ def supports_device(device: str) -> bool:
 def prepare(model: ModelProto, device: str | None = None, **flags: Any) -> Prepared:
     """`flags` may hold `precision`, `winograd` and `plugins`. The default device is the best."""
     on_gpu = device != "CPU" if device else supports_device("CUDA")
-    known = {key: flags[key] for key in ("precision", "winograd", "plugins") if key in flags}
+    known = {key: flags[key] for key in flags if key in ("precision", "winograd", "plugins")}
     return Prepared(model, "cuda" if on_gpu else "cpu", known)
 
 

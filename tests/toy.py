@@ -64,10 +64,12 @@ PLAN = Plan(
     precision="fp32",
     archs=(),
     capability=80,
-    dimensions=(Dimension("N", "batch", 1, 8), Dimension("found", "found", 0, 512, counter="count")),
+    dimensions=(Dimension("N", "batch", 1, 8), Dimension("found", "found", 0, 512, 1, "count")),
     constraints=(Constraint("batch == 8 or 6 >= batch", 'Add "add"'),),
     inputs=(_port("x"), _port("h")),
-    outputs=(_port("y"), _port("total"), _port("positive", ("found",)), _port("count", (), "int32")),
+    outputs=(
+        _port("y"), _port("total"), _port("positive", ("found",)), _port("count", (), "int32")
+    ),
     buffers=(
         *(Buffer(name, "input", "float32", 2048) for name in ("x", "h")),
         *(Buffer(name, "output", "float32", 2048) for name in ("y", "total", "positive")),
@@ -81,7 +83,7 @@ PLAN = Plan(
             "flip", FLIP_NODE, "total flipped", "flipped",
             (View("flipped", "flipped", ("batch", WIDTH), (1, 8)),), shared=64 << 10,
         ),
-        _launch("scale", 'Mul "scale"', "flipped w y", "y", (View("y", "y", ("batch", WIDTH), (WIDTH, 1)),)),
+        _launch("scale", 'Mul "scale"', "flipped w y", "y"),
         _launch("select", "Compress", "y positive count batch", "positive count", (), 1, 1),
     ),
     weights_bytes=288,

@@ -1,5 +1,7 @@
 """The cpu back end: the project's own sources, built against its stand-in for CUDA."""
 
+import shutil
+from functools import cache
 from pathlib import Path
 
 from nncc.backends.cache import compiled
@@ -21,18 +23,22 @@ def open_device(directory: Path, plan: Plan, weights_file: bytes, reverse: bool 
 
 
 def build(directory: Path, plan: Plan) -> Path:
+    """The server and the stand-in are the same for every project, so they are compiled once."""
     compiler = [*find_cxx(), *_FLAGS]
     stand_in = sorted(directory.glob("runtime/cpu/*"))
-    shared = [f"runtime/cpu/{path.name}" for path in stand_in if path.suffix == ".cpp"]
+    shared = {f"runtime/cpu/{path.name}": stand_in for path in stand_in if path.suffix == ".cpp"}
+    shared[str(SERVER)] = [*stand_in, SERVER, SERVER_HEADER]
     objects = [
-        str(
-            compiled(
-                [*compiler, "-O2", "-c", source], directory, [*stand_in, SERVER, SERVER_HEADER]
-            )
-        )
-        for source in (*shared, str(SERVER))
+        str(compiled([*compiler, "-O2", "-c", source], directory, reads))
+        for source, reads in shared.items()
     ]
     work = sum(launch.operations + launch.bytes for launch in plan.launches)
     command = [*compiler, "-O2" if work > _FEW_OPERATIONS else "-O0", f"-iquote{SERVER.parent}"]
-    command += [*objects, "-x", "c++", "-", "-pthread"]
+    command += [*_quick_linker(), *objects, "-x", "c++", "-", "-pthread"]
     return compiled(command, directory, project_sources(directory), model_source(plan))
+
+
+@cache
+def _quick_linker() -> list[str]:
+    """The default linker takes about as long over the C++ library as a small model to compile."""
+    return [f"-fuse-ld={name}" for name in ("lld", "gold") if shutil.which(f"ld.{name}")][:1]

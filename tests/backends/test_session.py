@@ -1,0 +1,104 @@
+import logging
+import os
+import sys
+
+import numpy as np
+import pytest
+import toy
+from support import assert_close, needs_gpu, needs_nvcc, needs_pycuda, normal
+
+import nncc
+from nncc.backends import cache, cuda, toolchain
+from nncc.errors import MismatchError, NnccError, ToolchainError
+
+BACKENDS = [
+    "cpu",
+    pytest.param("cuda", marks=[needs_gpu, needs_nvcc]),
+    pytest.param("pycuda", marks=[needs_gpu, needs_nvcc, needs_pycuda]),
+]
+X = normal(3, 64)
+STORE = "flipped[threadIdx.x * 8 + blockIdx.x] = row"
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_state_counted_outputs_and_dimensions(tmp_path, backend):
+    with nncc.load(toy.write(tmp_path / "a folder é"), backend) as session:
+        assert_close(session.run({"x": X}), toy.expected(X))
+        assert_close(session.run({"x": X.astype(np.float64)}), toy.expected(X + X))
+        session.reset()
+        assert_close(session.run({"x": X[:1]}), toy.expected(X[:1]))
+        with pytest.raises(NnccError, match='"h" is state'):
+            session.run({"x": X, "h": X})
+
+
+def test_the_files_on_disk_are_what_runs(tmp_path):
+    before = nncc.load(toy.write(tmp_path), "cpu").run({"x": X})["y"]
+    kernels = tmp_path / "src" / "kernels.cuh"
+    kernels.write_text(kernels.read_text().replace("x[i] + h[i]", "h[i] - x[i]"))
+    assert_close(nncc.load(tmp_path, "cpu").run({"x": X})["y"], -before)
+    kernels.write_text("nonsense")
+    with pytest.raises(NnccError, match=r"(?s)cannot compile.*nonsense"):
+        nncc.load(tmp_path, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [("__builtin_trap();", "it crashed"), ("__builtin_exit(0);", "ended the process")],
+)
+def test_a_run_that_dies_names_its_launch(tmp_path, fault, cause):
+    session = nncc.load(toy.write(tmp_path, STORE, fault + STORE), "cpu")
+    with pytest.raises(MismatchError, match=f'launch "flip" failed: .*{cause}') as caught:
+        session.run({"x": X})
+    assert caught.value.node == toy.FLIP_NODE
+
+
+def test_auto_says_what_it_took_and_a_named_back_end_never_falls_back(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr(toolchain, "gpu_capability", lambda: None)
+    with caplog.at_level(logging.INFO, "nncc"):
+        assert nncc.load(toy.write(tmp_path)).backend == "cpu"
+    assert caplog.messages == ["using the cpu back end: there is no NVIDIA GPU"]
+    for backend in ("cuda", "pycuda"):
+        with pytest.raises(ToolchainError, match="no NVIDIA GPU"):
+            nncc.load(tmp_path, backend)
+    monkeypatch.setattr(toolchain, "gpu_capability", lambda: 75)
+    with pytest.raises(ToolchainError, match="--arch sm_75"):
+        nncc.load(tmp_path, "cuda")
+    monkeypatch.setenv("CXX", str(tmp_path / "absent"))
+    with pytest.raises(ToolchainError, match="install g"):
+        nncc.load(tmp_path)
+
+
+def test_nvcc_is_found_in_order(tmp_path, monkeypatch):
+    places = ["site/nvidia/cu13/bin", "home/bin", "path", "named"]
+    monkeypatch.setattr(sys, "path", [str(tmp_path / "site")])
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("PATH", str(tmp_path / "path"))
+    monkeypatch.delenv("NVCC", raising=False)
+    with pytest.raises(ToolchainError, match="pip install"):
+        toolchain.find_nvcc()
+    for place in places:
+        (nvcc := tmp_path / place / "nvcc").parent.mkdir(parents=True)
+        nvcc.touch(0o755)
+        if place == "named":
+            monkeypatch.setenv("NVCC", str(nvcc))
+        assert toolchain.find_nvcc() == nvcc
+
+
+@needs_nvcc
+def test_the_cuda_server_compiles_and_links(tmp_path):
+    program = cuda.build(toy.write(tmp_path), toy.PLAN, 90)
+    assert os.access(program, os.X_OK) and b"toy_flip" in program.read_bytes()
+
+
+def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "folder", lambda: tmp_path)
+    for age, name in enumerate(("oldest", "older", "old")):
+        (tmp_path / name).write_bytes(bytes(100))
+        os.utime(tmp_path / name, (age, age))
+    (tmp_path / "new").write_bytes(bytes(100))
+    cache.trim(250)
+    assert {path.name for path in tmp_path.iterdir()} == {"new", "old"}
+    cache.trim(0)
+    assert [path.name for path in tmp_path.iterdir()] == ["new"], "it may be about to run"
