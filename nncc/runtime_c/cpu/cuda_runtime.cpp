@@ -71,7 +71,9 @@ struct Call : std::unique_lock<std::mutex> {
     return require(exists(handle, kind), cudaErrorInvalidResourceHandle);
   }
 
-  bool require_stream(cudaStream_t stream) { return stream ? require_handle(stream, Kind::stream) : !error; }
+  bool require_stream(cudaStream_t stream) {
+    return stream ? require_handle(stream, Kind::stream) : !error;
+  }
 
   // Allocating or synchronising ruins the captures that this thread could disturb.
   bool require_no_capture() {
@@ -319,10 +321,14 @@ cudaError_t cudaMemsetAsync(void* to, int value, size_t bytes, cudaStream_t stre
   });
 }
 
-cudaError_t cudaMemset(void* to, int value, size_t bytes) { return cudaMemsetAsync(to, value, bytes); }
+cudaError_t cudaMemset(void* to, int value, size_t bytes) {
+  return cudaMemsetAsync(to, value, bytes);
+}
 
 cudaError_t cudaStreamCreate(cudaStream_t* stream) { return Call().create(stream, Kind::stream); }
-cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return cudaStreamCreate(stream); }
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
+  return cudaStreamCreate(stream);
+}
 cudaError_t cudaStreamDestroy(cudaStream_t stream) { return Call().destroy(stream, Kind::stream); }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
@@ -332,7 +338,9 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) { return Call().create(event, Kind::event); }
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
+  return cudaEventCreate(event);
+}
 cudaError_t cudaEventDestroy(cudaEvent_t event) { return Call().destroy(event, Kind::event); }
 
 // A captured event orders work and is never stamped, so it cannot time a graph.
@@ -407,7 +415,8 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {
   Call call;
-  if (!call.require_handle(executable, Kind::executable) || !call.require_stream(stream)) return call;
+  if (!call.require_handle(executable, Kind::executable) || !call.require_stream(stream))
+    return call;
   if (stream && stream->capture) call.invalidate(stream);
   return call.enqueue(stream, [=] {
     for (const Work& step : executable->steps) {
@@ -430,17 +439,20 @@ cudaError_t nncc_cpu_launch(const cudaLaunchConfig_t* config, const void* kernel
   dim3 cluster;
   for (unsigned i = 0; i < config->numAttrs; ++i) {
     const auto& size = config->attrs[i].val.clusterDim;
-    if (config->attrs[i].id == cudaLaunchAttributeClusterDimension) cluster = {size.x, size.y, size.z};
+    if (config->attrs[i].id == cudaLaunchAttributeClusterDimension)
+      cluster = {size.x, size.y, size.z};
   }
   call.require(within(grid, {0x7fffffff, 65535, 65535}) && within(block, {1024, 1024, 64}) &&
                    volume(block) <= 1024,
                cudaErrorInvalidConfiguration);
   call.require(config->dynamicSmemBytes <= size_t(shared_limit(kernel)));
-  call.require(within(cluster, {8, 8, 8}) && volume(cluster) <= (device().capability < 90 ? 1 : 8) &&
+  call.require(within(cluster, {8, 8, 8}) &&
+                   volume(cluster) <= (device().capability < 90 ? 1 : 8) &&
                    !(grid.x % cluster.x || grid.y % cluster.y || grid.z % cluster.z),
                cudaErrorInvalidClusterSize);
   const unsigned char* const bytes = static_cast<const unsigned char*>(closure);
-  const Launch launch{grid, block, cluster, config->dynamicSmemBytes, run, {bytes, bytes + closure_bytes}};
+  const Launch launch{
+      grid, block, cluster, config->dynamicSmemBytes, run, {bytes, bytes + closure_bytes}};
   return call.enqueue(config->stream,
                       [=] { return run_grid(launch) ? check_guards() : cudaErrorLaunchFailure; });
 }

@@ -17,11 +17,17 @@
 // A host thread runs one cluster at a time, so blocks in a cluster need dynamic shared memory.
 #define __shared__ thread_local
 
-#define NNCC_CPU_VECTORS(name, T)                                                       \
-  struct __attribute__((may_alias, aligned(2 * sizeof(T)))) name##2 { T x, y; };        \
-  struct name##3 { T x, y, z; };                                                        \
-  struct __attribute__((may_alias, aligned(4 * sizeof(T)))) name##4 { T x, y, z, w; };  \
-  inline name##2 make_##name##2(T x, T y) { return {x, y}; }                            \
+#define NNCC_CPU_VECTORS(name, T)                                     \
+  struct __attribute__((may_alias, aligned(2 * sizeof(T)))) name##2 { \
+    T x, y;                                                           \
+  };                                                                  \
+  struct name##3 {                                                    \
+    T x, y, z;                                                        \
+  };                                                                  \
+  struct __attribute__((may_alias, aligned(4 * sizeof(T)))) name##4 { \
+    T x, y, z, w;                                                     \
+  };                                                                  \
+  inline name##2 make_##name##2(T x, T y) { return {x, y}; }          \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 NNCC_CPU_VECTORS(uchar, unsigned char)
 NNCC_CPU_VECTORS(ushort, unsigned short)
@@ -62,10 +68,10 @@ inline unsigned __ballot_sync(unsigned mask, int vote) { return nncc_cpu::ballot
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, !vote) == 0; }
 
-#define NNCC_CPU_SHUFFLE(name, mode)                                                          \
-  template <class T>                                                                          \
-  inline T name(unsigned mask, T value, int operand, int width = 32) {                        \
-    const auto bits = nncc_cpu::bit_cast<unsigned long long>(value);                          \
+#define NNCC_CPU_SHUFFLE(name, mode)                                                            \
+  template <class T>                                                                            \
+  inline T name(unsigned mask, T value, int operand, int width = 32) {                          \
+    const auto bits = nncc_cpu::bit_cast<unsigned long long>(value);                            \
     return nncc_cpu::bit_cast<T>(shuffle(mask, bits, nncc_cpu::Shuffle::mode, operand, width)); \
   }
 NNCC_CPU_SHUFFLE(__shfl_sync, index)
@@ -104,8 +110,8 @@ inline unsigned min(unsigned a, int b) { return min(a, unsigned(b)); }
 inline unsigned max(int a, unsigned b) { return max(unsigned(a), b); }
 inline unsigned max(unsigned a, int b) { return max(a, unsigned(b)); }
 
-#define NNCC_CPU_ATOMICS(T)                                                                    \
-  inline T atomicAdd(T* at, T value) { return __sync_fetch_and_add(at, value); }               \
+#define NNCC_CPU_ATOMICS(T)                                                                        \
+  inline T atomicAdd(T* at, T value) { return __sync_fetch_and_add(at, value); }                   \
   inline T atomicExch(T* at, T value) { return __atomic_exchange_n(at, value, __ATOMIC_SEQ_CST); } \
   inline T atomicCAS(T* at, T old, T value) { return __sync_val_compare_and_swap(at, old, value); }
 NNCC_CPU_ATOMICS(int)
@@ -113,10 +119,10 @@ NNCC_CPU_ATOMICS(unsigned)
 NNCC_CPU_ATOMICS(unsigned long long)
 
 // Declared here because <math.h> brings <cmath>, which compiles slower than most models.
-#define NNCC_CPU_UNARY(name) \
+#define NNCC_CPU_UNARY(name)     \
   float name##f(float) noexcept; \
   double name(double) noexcept;
-#define NNCC_CPU_BINARY(name) \
+#define NNCC_CPU_BINARY(name)           \
   float name##f(float, float) noexcept; \
   double name(double, double) noexcept;
 
@@ -132,8 +138,8 @@ NNCC_CPU_UNARY(tgamma) NNCC_CPU_UNARY(fabs) NNCC_CPU_UNARY(floor) NNCC_CPU_UNARY
 NNCC_CPU_UNARY(trunc) NNCC_CPU_UNARY(round) NNCC_CPU_UNARY(rint) NNCC_CPU_UNARY(nearbyint)
 NNCC_CPU_BINARY(pow) NNCC_CPU_BINARY(fmod) NNCC_CPU_BINARY(remainder) NNCC_CPU_BINARY(atan2)
 NNCC_CPU_BINARY(hypot) NNCC_CPU_BINARY(fmin) NNCC_CPU_BINARY(fmax) NNCC_CPU_BINARY(copysign)
-// clang-format on
-float fmaf(float, float, float) noexcept;
+    // clang-format on
+    float fmaf(float, float, float) noexcept;
 double fma(double, double, double) noexcept;
 float ldexpf(float, int) noexcept;
 double ldexp(double, int) noexcept;

@@ -128,10 +128,11 @@ struct Worker {
       if (!block.running) continue;
       unsigned in_warp = 0;
       for (unsigned w = 0; w < block_warps; ++w) in_warp += __popc(block.warps[w].waiting);
-      fault("deadlock: %u threads wait at __syncthreads, %u at a warp instruction, %u for the "
-            "cluster, and %u have exited",
-            block.at_barrier, in_warp, block.running - block.at_barrier - in_warp,
-            block_threads - block.running);
+      fault(
+          "deadlock: %u threads wait at __syncthreads, %u at a warp instruction, %u for the "
+          "cluster, and %u have exited",
+          block.at_barrier, in_warp, block.running - block.at_barrier - in_warp,
+          block_threads - block.running);
     }
   }
 
@@ -195,8 +196,9 @@ void fault(const char* format, ...) {
     va_start(arguments, format);
     vsnprintf(cause, sizeof cause, format, arguments);
     va_end(arguments);
-    if (running) snprintf(thread, sizeof thread, ", thread (%u, %u, %u)", threadIdx.x, threadIdx.y,
-                          threadIdx.z);
+    if (running)
+      snprintf(thread, sizeof thread, ", thread (%u, %u, %u)", threadIdx.x, threadIdx.y,
+               threadIdx.z);
     fprintf(stderr, "nncc cpu: block (%u, %u, %u)%s: %s\n", blockIdx.x, blockIdx.y, blockIdx.z,
             thread, cause);
   }
@@ -287,7 +289,8 @@ void* help(void* grid) {
 
 size_t cores() {
   cpu_set_t allowed;
-  return sched_getaffinity(0, sizeof allowed, &allowed) ? 1 : min(CPU_COUNT(&allowed), most_workers);
+  return sched_getaffinity(0, sizeof allowed, &allowed) ? 1
+                                                        : min(CPU_COUNT(&allowed), most_workers);
 }
 
 }  // namespace

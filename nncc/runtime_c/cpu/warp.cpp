@@ -10,7 +10,9 @@ namespace {
 
 struct Range {
   size_t start, bytes;
-  bool holds(size_t address) const { return address - start < bytes && address - start + 16 <= bytes; }
+  bool holds(size_t address) const {
+    return address - start < bytes && address - start + 16 <= bytes;
+  }
 };
 
 // A __shared__ variable is thread-local, so it lies in the storage of some loaded module.
@@ -57,7 +59,8 @@ void do_shuffle(Warp& warp, unsigned mask) {
 
 void do_load(Warp& warp, unsigned mask) {
   check_whole(mask);
-  for (int lane = 0; lane < 32; ++lane) memcpy(&warp.a[lane / 8][lane % 8 * 4], warp.rows[lane], 16);
+  for (int lane = 0; lane < 32; ++lane)
+    memcpy(&warp.a[lane / 8][lane % 8 * 4], warp.rows[lane], 16);
 }
 
 void do_load_transposed(Warp& warp, unsigned mask) {
@@ -128,7 +131,8 @@ NNCC_CPU_AVX2 inline void widen_all(float (&to)[Count], const void* from) {
   typedef short Halves __attribute__((vector_size(16), aligned(4), may_alias));
 #pragma GCC unroll 32
   for (int i = 0; i < Count / 8; ++i) {
-    reinterpret_cast<Row*>(to)[i] = __builtin_ia32_vcvtph2ps256(static_cast<const Halves*>(from)[i]);
+    reinterpret_cast<Row*>(to)[i] =
+        __builtin_ia32_vcvtph2ps256(static_cast<const Halves*>(from)[i]);
   }
 }
 
