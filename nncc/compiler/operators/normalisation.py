@@ -124,9 +124,11 @@ def LpNormalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 
 @op
-def MeanVarianceNormalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3)) -> Tensor:
+def MeanVarianceNormalization(
+    x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
+) -> Tensor:
     average, variance = moments(x, axes)
-    return ((wide(x) - average) / (sqrt(variance) + 1e-9)).cast(x.dtype)
+    return ((wide(x) - average) / (sqrt(variance) + epsilon)).cast(x.dtype)
 
 
 @op

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from nncc.compiler import algebra, context, scalar
 from nncc.compiler.algebra import Dim
-from nncc.compiler.functions import exp, log, mean, reduce_axes, softmax, sqrt
+from nncc.compiler.functions import exp, log, mean, reduce_axes, replaced, softmax, sqrt, unary
 from nncc.compiler.graph import Array
 from nncc.compiler.numerics import FLOAT64, INT32, INT64, computed_as, is_float
 from nncc.compiler.registry import op
@@ -86,16 +86,19 @@ def _position(operator: str, x: Tensor, axes: Sequence[int], last: int = 0) -> T
     return reduce_axes("maximum" if last else "minimum", compute(x.shape, candidate), axes)
 
 
-def _define_position(name: str, operator: str) -> None:
-    @op(name)
-    def _(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-        axis = x.axis(axis)
-        y = _position(operator, x, [axis], select_last_index).cast(INT64)
-        return y if keepdims else y.reshape(*x.shape[:axis], *x.shape[axis + 1 :])
+def _extreme(operator: str, x: Tensor, axis: int, keep: int, last: int) -> Tensor:
+    y = _position(operator, x, [x.axis(axis)], last).cast(INT64)
+    return y if keep else y.reshape(*replaced(x.shape, x.axis(axis)))
 
 
-_define_position("ArgMax", "maximum")
-_define_position("ArgMin", "minimum")
+@op
+def ArgMax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    return _extreme("maximum", x, axis, keepdims, select_last_index)
+
+
+@op
+def ArgMin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+    return _extreme("minimum", x, axis, keepdims, select_last_index)
 
 
 def _row(x: Tensor, axis: int | None, version: int) -> Sequence[int]:
@@ -114,7 +117,10 @@ def Softmax(x: Tensor, *, axis: int | None = None, version: int) -> Tensor:
 def LogSoftmax(x: Tensor, *, axis: int | None = None, version: int) -> Tensor:
     row = _row(x, axis, version)
     shifted = wide(x) - reduce_axes("maximum", wide(x), row)
-    return (shifted - log(total(exp(shifted), row))).cast(x.dtype)
+    # Summing the peaks apart keeps the digits of a probability that is nearly 1.
+    peaks = elementwise(lambda z: (z >= 0).cast(z.dtype), shifted)
+    others = elementwise(lambda z: scalar.where(z >= 0, 0, exp(z)), shifted)
+    return (shifted - unary("log1p")(total(peaks, row) - 1 + total(others, row))).cast(x.dtype)
 
 
 @op
