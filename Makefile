@@ -1,0 +1,54 @@
+#   make demo   compiles the LeNet-5 example, verifies it, and classifies ten digits from C
+#   make test   runs the tests; PYTEST_ARGUMENTS="-k winograd" chooses some
+#   make lint   checks style and types
+#
+# Each sets up what it needs in .venv. BACKEND=cpu or BACKEND=cuda chooses where the demo runs.
+
+PYTHON ?= python3
+NVCC ?= nvcc
+PYTEST_ARGUMENTS ?= -n 2
+
+bin := .venv/bin
+has_nvcc := $(shell command -v $(NVCC))
+BACKEND ?= $(if $(and $(has_nvcc),$(shell nvidia-smi -L 2>/dev/null | grep ^GPU)),cuda,cpu)
+
+example := examples/lenet5
+project := out/lenet5
+link_cpu = $(CXX) -pthread
+link_cuda = $(NVCC) -Wno-deprecated-gpu-targets
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(bin)/nncc build $(example)/lenet5.onnx -o $(project) --force
+	$(bin)/nncc verify $(project) --backend $(BACKEND)
+	$(MAKE) -s -C $(project) BACKEND=$(BACKEND) build/liblenet5.a
+	$(CC) -std=c99 -Wall -Wextra -I$(project)/include -c $(example)/classify.c -o out/classify.o
+	$(link_$(BACKEND)) out/classify.o $(project)/build/liblenet5.a -o out/classify
+	out/classify $(example)/digits/*.pgm
+
+test: .venv/installed-test $(if $(has_nvcc),,.venv/installed-nvcc)
+	PATH="$(CURDIR)/$(bin):$$PATH" $(bin)/pytest $(PYTEST_ARGUMENTS)
+
+lint: .venv/installed-lint
+	$(bin)/ruff check .
+	$(bin)/ruff format --check .
+	$(bin)/mypy
+
+$(bin)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(bin)/python
+	$(bin)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/installed-test .venv/installed-lint: .venv/installed-%: pyproject.toml | $(bin)/python
+	$(bin)/python -m pip install --quiet --editable '.[$*]'
+	@touch $@
+
+# NVIDIA's wheels lack two names that nvcc and CMake look for.
+.venv/installed-nvcc: pyproject.toml | $(bin)/python
+	$(bin)/python -m pip install --quiet --editable '.[nvcc]'
+	cd .venv/lib/python*/site-packages/nvidia/cu13 && \
+	  ln -sfn lib lib64 && ln -sf libcudart.so.13 lib/libcudart.so
+	@touch $@
