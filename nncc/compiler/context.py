@@ -42,6 +42,7 @@ class Context:
     # Each requirement is met by any one of its conditions. The node is the first that needed it.
     requirements: dict[tuple[Condition, ...], Node | None] = field(default_factory=dict)
     counters: dict[Symbol, Tensor] = field(default_factory=dict)  # sizes that the data decides
+    notes: list[str] = field(default_factory=list)  # what the user should be told
 
 
 current: ContextVar[Context] = ContextVar("current")

@@ -29,6 +29,7 @@ class Program:
     dimensions: Mapping[Symbol, Dimension]  # those that the caller passes
     requirements: Mapping[tuple[Condition, ...], Node | None]
     counters: Mapping[Symbol, Tensor]
+    notes: Sequence[str] = ()
 
 
 def lower(model: Model, registry: Registry) -> Program:
@@ -181,7 +182,8 @@ def _lower(model: Model, registry: Registry) -> Program:
         if not isinstance(result, Tensor):
             raise NnccError(f'the output "{name}" is not a tensor')
     dimensions = {symbol: dimension for dimension, symbol in symbols.items()}
-    return Program(inputs, outputs, scope.values, dimensions, state.requirements, state.counters)
+    found = state.requirements, state.counters, state.notes
+    return Program(inputs, outputs, scope.values, dimensions, *found)
 
 
 def _unify(program: Program) -> dict[int | Dimension, int | Dimension]:

@@ -1,14 +1,19 @@
 """Activations, in forms that neither overflow nor cancel."""
 
 import math
-from typing import Any
+from collections.abc import Callable
 
-from nncc.compiler import scalar
-from nncc.compiler.functions import clip, erf, exp, sigmoid, tanh, unary
+from nncc.compiler import functions, scalar
+from nncc.compiler.functions import clip
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value, where
 
-expm1, log1p = unary("expm1"), unary("log1p")
+
+def _unary(name: str) -> Callable[[Value], Value]:
+    return functions.unary(name)
+
+
+erf, exp, expm1, log1p, tanh = map(_unary, ("erf", "exp", "expm1", "log1p", "tanh"))
 
 
 @op
@@ -49,8 +54,8 @@ def Celu(x: Value, *, alpha: float = 1.0) -> Value:
 
 
 @op
-def Sigmoid(x: Value) -> Any:
-    return sigmoid(x)
+def Sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
 
 
 @op
@@ -60,7 +65,7 @@ def HardSigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
 
 @op
 def Swish(x: Value, *, alpha: float = 1.0) -> Value:
-    return x * sigmoid(x * alpha)
+    return x * Sigmoid(x * alpha)
 
 
 @op
@@ -86,7 +91,7 @@ def Mish(x: Value) -> Value:
 @op
 def Gelu(x: Value, *, approximate: str = "none") -> Value:
     if approximate == "tanh":  # (1 + tanh(y)) / 2 is sigmoid(2y)
-        return x * sigmoid(x * math.sqrt(8 / math.pi) * (1 + 0.044715 * x * x))
+        return x * Sigmoid(x * math.sqrt(8 / math.pi) * (1 + 0.044715 * x * x))
     if approximate != "none":
         raise ValueError(f"approximate cannot be {approximate}")
     return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))

@@ -17,9 +17,16 @@ LIBRARY = "Exp Expm1 Log Log1p Sqrt Floor Ceil Sin Cos Tan Asin Acos Atan Sinh C
 UNARY = {name: name.lower() for name in f"{LIBRARY} Acosh Atanh Not".split()}
 UNARY |= {"Round": "rint", "BitwiseNot": "not"}
 FOLDS = {
-    "Add": "add", "Sum": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide",
-    "Min": "minimum", "Max": "maximum",
-    "Equal": "equal", "Less": "less", "LessOrEqual": "less_equal",
+    "Add": "add",
+    "Sum": "add",
+    "Sub": "subtract",
+    "Mul": "multiply",
+    "Div": "divide",
+    "Min": "minimum",
+    "Max": "maximum",
+    "Equal": "equal",
+    "Less": "less",
+    "LessOrEqual": "less_equal",
     **{kind + name: name.lower() for kind in ("", "Bitwise") for name in ("And", "Or", "Xor")},
 }
 

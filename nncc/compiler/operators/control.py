@@ -1,0 +1,192 @@
+"""Branches and loops. A plan is a flat list of launches, so branches select and loops unroll."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+from nncc.compiler import algebra, calls, context, scalar
+from nncc.compiler.algebra import Dim
+from nncc.compiler.context import Condition
+from nncc.compiler.functions import full, narrow
+from nncc.compiler.lower import Body
+from nncc.compiler.numerics import INT32, is_float
+from nncc.compiler.operators.sequences import fixed, stack
+from nncc.compiler.operators.shapes import Squeeze
+from nncc.compiler.registry import NeedsConstant, op
+from nncc.compiler.tensor import Table, Tensor, compute, constant, table
+from nncc.errors import NnccError
+from nncc.limits import MAX_STEPS
+
+
+@op
+def If(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Any]:
+    condition = condition.reshape()
+    if condition.known:
+        return then_branch() if condition.array else else_branch()
+    margin = _margin(condition)
+    results = []
+    faults: list[tuple[Body, Dim | None, NnccError]] = []
+    for branch, taken in (
+        (then_branch, margin),
+        (else_branch, None if margin is None else -1 - margin),
+    ):
+        try:
+            results.append(_assuming(taken, branch))
+        except NnccError as error:
+            # A ValueError says that the branch makes no sense at these shapes, in any runtime.
+            if faults or type(error.__cause__) is not ValueError or "supported" in error.message:
+                raise
+            faults.append((branch, taken, error))
+    if not faults:
+        return [_select(condition, yes, no) for yes, no in zip(*results, strict=True)]
+    [(branch, taken, fault)], [good] = faults, results
+    if taken is not None:
+        context.require_at_least(-1, taken)
+        return good
+    if not all(isinstance(x, Tensor) and is_float(x.dtype) for x in good):
+        raise NeedsConstant(f"a branch is invalid ({fault.message}), so the condition", condition)
+    state, side = context.current.get(), "then" if branch is then_branch else "else"
+    state.notes.append(
+        f"the {side} branch of {state.node} is invalid at these shapes ({fault.node}: "
+        f"{fault.message}), so a run that takes it gives NaN"
+    )
+    valid = ~condition if branch is then_branch else condition
+    return [_select(valid, x, full(x.shape, math.nan, x.dtype)) for x in good]
+
+
+@op
+def Loop(
+    trip_count: Dim | None = None, condition: Tensor | None = None, *carried: Any, body: Body
+) -> list[Any]:
+    going = constant(True) if condition is None else condition.reshape()
+    trips = 1 << 63 if trip_count is None else trip_count
+    state, running = list(carried), []
+    rows: list[list[Tensor]] = []
+    for step in itertools.count():
+        active = going & table([scalar.holds(trips - 1 - step)], ())
+        if active.known and not active.array and rows:
+            break
+        # A loop that never runs is lowered once all the same, for the shapes of its outputs.
+        lower_step = partial(body, table([step], ()), going, *state)
+        again, *results = _assuming(trips - 1 - step, lower_step)
+        state = [_select(active, new, old) for new, old in zip(results, state, strict=False)]
+        rows.append(results[len(state) :])
+        running.append(active.cast(INT32))
+        endless = condition is None or again is going
+        going = going if endless else going & again.reshape()
+        if algebra.high(trips) > MAX_STEPS and not going.known:
+            raise NeedsConstant("the condition of a loop with no small trip count", going)
+        may_stop = not endless or not going.known or not going.array
+        fixed(step + 1 if may_stop else algebra.high(trips), "the number of steps of the loop")
+        if step + 1 >= algebra.high(trips):
+            break
+    outputs = [stack(column) for column in zip(*rows, strict=True)]
+    if not outputs:
+        return state
+    done = sum(running[1:], running[0])
+    if done.known or condition is None or (going.known and going.array):
+        count = int(done.array) if done.known else algebra.greatest(trips, 0)
+    else:
+        count = calls.counted(done, len(rows))
+    return [*state, *(narrow(output, 0, 0, count) for output in outputs)]
+
+
+@op(since=9)
+def Scan(
+    *inputs: Tensor,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+) -> list[Tensor]:
+    if not 0 < num_scan_inputs <= len(inputs):
+        raise ValueError(f"cannot scan {num_scan_inputs} of {len(inputs)} inputs")
+    state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
+    axes = [x.axis(scan_input_axes[n] if scan_input_axes else 0) for n, x in enumerate(scanned)]
+    length = reduce(context.require_equal, [x.shape[a] for x, a in zip(scanned, axes, strict=True)])
+
+    def ordered(x: Tensor, axis: int, directions: Sequence[int], n: int) -> Tensor:
+        backward = directions and directions[n]
+        return narrow(x, axis, length - 1, length, -1) if backward else narrow(x, axis, 0, length)
+
+    sources = [ordered(x, axes[n], scan_input_directions, n) for n, x in enumerate(scanned)]
+    rows = []
+    for step in range(max(fixed(algebra.high(length), "the number of steps of the scan"), 1)):
+        results = body(*state, *(_item(x, a, step) for x, a in zip(sources, axes, strict=True)))
+        active = table([scalar.holds(length - 1 - step)], ())
+        state = [_select(active, new, old) for new, old in zip(results, state, strict=False)]
+        rows.append(results[len(state) :])
+    for n, column in enumerate(zip(*rows, strict=True)):
+        output = stack(column, axis := scan_output_axes[n] if scan_output_axes else 0)
+        state.append(ordered(output, output.axis(axis), scan_output_directions, n))
+    return state
+
+
+@op("Scan", until=8)
+def BatchedScan(
+    lengths: Tensor | None = None,
+    *inputs: Tensor,
+    body: Body,
+    num_scan_inputs: int,
+    directions: Sequence[int] = (),
+) -> list[Tensor]:
+    if lengths is not None:
+        raise ValueError("Scan with sequence_lens is not supported")
+    scan = partial(
+        Scan, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
+    )
+    batch = range(fixed(inputs[0].shape[0], "the batch size"))
+    rows = [scan(*(_item(x, 0, n) for x in inputs)) for n in batch]
+    return [stack(column) for column in zip(*rows, strict=True)]
+
+
+def _item(x: Tensor, axis: int, position: int) -> Tensor:
+    return Squeeze(narrow(x, axis, position, 1), (axis,))
+
+
+def _margin(condition: Tensor) -> Dim | None:
+    """For a condition on sizes alone, a dim that is negative exactly when it is false."""
+    if isinstance(condition, Table) and isinstance(test := condition.values[0], scalar.Test):
+        return reduce(algebra.least, test.margins)
+    return None
+
+
+def _assuming(margin: Dim | None, run: Callable[[], list[Any]]) -> list[Any]:
+    """Lowers what runs only when `margin` is not negative, so its requirements bind only then."""
+    state = context.current.get()
+    node, outer, counters = state.node, state.requirements, dict(state.counters)
+    inner = state.requirements = {}
+    try:
+        results = run()
+    except NnccError:
+        state.counters = counters
+        raise
+    finally:
+        state.node, state.requirements = node, outer
+    skipped = [] if margin is None else [Condition(-1, ">=", margin)]
+    for conditions, origin in inner.items():
+        outer.setdefault((*conditions, *(c for c in skipped if c.possible)), origin)
+    return results
+
+
+def _select(condition: Tensor, yes: Any, no: Any) -> Any:
+    if condition.known or yes is no:
+        return yes if yes is no or condition.array else no
+    if not (isinstance(yes, Tensor) and isinstance(no, Tensor) and yes.rank == no.rank):
+        raise NeedsConstant("a condition that chooses between ranks or sequences", condition)
+    margin = _margin(condition)
+
+    def size(a: Dim, b: Dim) -> Dim:
+        if a == b:
+            return a
+        if margin is not None:
+            return b + (a - b) * algebra.clamp(margin + 1, 0, 1)
+        chosen = compute((), lambda: scalar.where(condition.at(), scalar.value(a, INT32), b))
+        return calls.counted(chosen, algebra.greatest(a, b))
+
+    shape = list(map(size, yes.shape, no.shape))
+    return compute(shape, lambda *i: scalar.where(condition.at(), yes.at(*i), no.at(*i)))

@@ -1,0 +1,72 @@
+// SPDX-License-Identifier: MIT-0
+// Non-maximum suppression.
+#pragma once
+
+#include "math.cuh"
+
+namespace NNCC_NAMESPACE {
+
+struct Box {
+  float top, left, bottom, right;
+
+  NNCC_INLINE float area() const { return (bottom - top) * (right - left); }
+
+  NNCC_INLINE bool overlaps(const Box& other, float threshold) const {
+    const float height = fminf(bottom, other.bottom) - fmaxf(top, other.top);
+    const float width = fminf(right, other.right) - fmaxf(left, other.left);
+    const float both = height * width;
+    return height > 0 && width > 0 && both / (area() + other.area() - both) > threshold;
+  }
+};
+
+struct Candidate {
+  float score;
+  int box;  // negative for none
+
+  NNCC_INLINE void keep_better(Candidate other) {
+    const bool wins = other.score > score || (other.score == score && other.box < box);
+    if (other.box >= 0 && (box < 0 || wins)) *this = other;
+  }
+};
+
+// A block serves one class of one image: it picks the best box left, drops those that overlap it,
+// and repeats. Each thread keeps a list of its own survivors in `lists`, so a class with few boxes
+// above the threshold costs one read of its scores. A score of NaN rules a box out.
+template <int Threads>
+__device__ void suppress(const float* corners, const float* scores, const float* threshold,
+                         int* chosen, int* lists, int rows, int classes, int count, int limit) {
+  __shared__ Candidate leaders[2][Threads / 32];  // alternating, so a round needs one barrier
+  const int row = blockIdx.x, thread = threadIdx.x;
+  if (row >= rows) return;
+  const Box* boxes = reinterpret_cast<const Box*>(corners) + row / classes * count;
+  scores += row * count, lists += row * count, chosen += row * limit;
+
+  int end = count, picked = 0;
+  for (int last = -1; picked < limit; ++picked) {
+    Candidate best = {0, -1};
+    int kept = thread;
+    for (int i = thread; i < end; i += Threads) {
+      const int box = last < 0 ? i : lists[i];
+      const float score = scores[box];
+      if (score != score || box == last) continue;
+      if (last >= 0 && boxes[last].overlaps(boxes[box], *threshold)) continue;
+      best.keep_better({score, box});
+      lists[kept] = box;
+      kept += Threads;
+    }
+    end = kept;
+    for (int gap = 16; gap > 0; gap /= 2) {
+      const float score = __shfl_xor_sync(~0u, best.score, gap);
+      best.keep_better({score, __shfl_xor_sync(~0u, best.box, gap)});
+    }
+    if (thread % 32 == 0) leaders[picked % 2][thread / 32] = best;
+    __syncthreads();
+    for (const Candidate& leader : leaders[picked % 2]) best.keep_better(leader);
+    if (best.box < 0) break;
+    last = best.box;
+    if (thread == 0) chosen[picked] = last;
+  }
+  for (int i = picked + thread; i < limit; i += Threads) chosen[i] = -1;
+}
+
+}  // namespace NNCC_NAMESPACE
