@@ -59,7 +59,7 @@ def main() -> None:
 
     export(model, HERE / "lenet5.onnx")
     for digit in range(10):
-        first = np.flatnonzero(labels[:HELD_OUT] == digit)[0]
+        first = np.flatnonzero(correct & (labels[:HELD_OUT] == digit))[0]
         (HERE / "digits" / f"{digit}.pgm").write_bytes(b"P5 28 28 255\n" + pixels[first].tobytes())
 
 
