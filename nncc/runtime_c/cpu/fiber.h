@@ -27,6 +27,8 @@ asm(".pushsection .text\n"
     "push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15\n"
     "mov %rsp, (%rdi); mov %rsi, %rsp\n"
     "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp\n"
+    // Not `ret`, which is predicted to go where the fiber that was left would have gone.
+    "pop %rax; jmp *%rax\n"
 #elif defined(__aarch64__)
 #define NNCC_CPU_FRAME_WORDS 20
 #define NNCC_CPU_RESUME_WORD 1
@@ -39,10 +41,10 @@ asm(".pushsection .text\n"
     "ldp d8, d9, [sp, 96]; ldp d10, d11, [sp, 112]\n"
     "ldp x23, x24, [sp, 48]; ldp x25, x26, [sp, 64]; ldp x27, x28, [sp, 80]\n"
     "ldp x19, x20, [sp, 16]; ldp x21, x22, [sp, 32]; ldp x29, x30, [sp], 160\n"
+    "ret\n"
 #else
 #error "the cpu back end runs on x86-64 and aarch64"
 #endif
-    "ret\n"
     ".popsection");
 
 #pragma GCC visibility push(hidden)

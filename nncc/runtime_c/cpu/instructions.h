@@ -5,6 +5,7 @@
 #include "warp.h"
 
 #define NNCC_UNROLL
+#define NNCC_UNROLL_BY(count)
 #define NNCC_INLINE inline
 
 namespace NNCC_NAMESPACE {

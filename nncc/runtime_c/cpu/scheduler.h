@@ -56,10 +56,10 @@ struct Thread {
 };
 
 struct Warp {
-  // Operands and results, indexed [register][lane]: 32 lanes' registers make a row-major matrix.
+  // Operands, indexed [register][lane]: 32 lanes' registers make a row-major matrix.
   unsigned a[4][32], b[2][32];
-  float c[2][32][2];
-  const void* rows[32];
+  void* results[32];  // four registers of each lane
+  const unsigned short* rows[32];
   unsigned long long sent[32], received[32];
   unsigned source[32];
 

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT-0
-// Shuffles, asynchronous copies and tensor cores. Each lane leaves its operands in the warp, the
-// last to arrive computes for all, and each picks up its own result.
+// Shuffles, asynchronous copies and tensor cores. Each lane leaves its operands in the warp, and
+// the last to arrive computes for all.
 #include <link.h>
 
 #include "scheduler.h"
@@ -59,21 +59,25 @@ void do_shuffle(Warp& warp, unsigned mask) {
 
 void do_load(Warp& warp, unsigned mask) {
   check_whole(mask);
-  for (int lane = 0; lane < 32; ++lane)
-    memcpy(&warp.a[lane / 8][lane % 8 * 4], warp.rows[lane], 16);
+  for (int lane = 0; lane < 32; ++lane) {
+    unsigned* const r = static_cast<unsigned*>(warp.results[lane]);
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; ++i) memcpy(r + i, warp.rows[8 * i + lane / 4] + lane % 4 * 2, 4);
+  }
 }
 
 void do_load_transposed(Warp& warp, unsigned mask) {
   check_whole(mask);
-  unsigned short row[8], matrices[4][8][8];
   for (int lane = 0; lane < 32; ++lane) {
-    memcpy(row, warp.rows[lane], 16);
+    char* const r = static_cast<char*>(warp.results[lane]);
 #pragma GCC unroll 8
-    for (int column = 0; column < 8; ++column) matrices[lane / 8][column][lane % 8] = row[column];
+    for (int i = 0; i < 8; ++i) {
+      memcpy(r + 2 * i, warp.rows[i / 2 * 8 + lane % 4 * 2 + i % 2] + lane / 4, 2);
+    }
   }
-  memcpy(warp.a, matrices, sizeof matrices);
 }
 
+typedef float Quad __attribute__((vector_size(16), aligned(4), may_alias));
 typedef float Row __attribute__((vector_size(32), aligned(4), may_alias));
 
 // c += a b, where `a` is 2 by 2 tiles of 8 rows and `b` is 2 tiles of 8 columns, all `Depth` deep.
@@ -87,7 +91,7 @@ __attribute__((always_inline)) inline void accumulate(Warp& warp, const float* a
       reinterpret_cast<float*>(&b_rows[k])[n] = b[(k / Depth * 8 + n) * Depth + k % Depth];
     }
   }
-  Row* const c = reinterpret_cast<Row*>(warp.c);
+  Row product[16];
   for (int m = 0; m < 16; ++m) {
     Row near = {}, far = {};
 #pragma GCC unroll 8
@@ -95,7 +99,11 @@ __attribute__((always_inline)) inline void accumulate(Warp& warp, const float* a
       near += a[m * Depth + k] * b_rows[k];
       far += a[(16 + m) * Depth + k] * b_rows[Depth + k];
     }
-    c[m] += near + far;
+    product[m] = near + far;
+  }
+  for (int lane = 0; lane < 32; ++lane) {
+    const float* const sums = reinterpret_cast<const float*>(product) + 2 * lane;
+    *static_cast<Quad*>(warp.results[lane]) += Quad{sums[0], sums[1], sums[64], sums[65]};
   }
 }
 
@@ -158,9 +166,8 @@ inline void multiply(Instruction instruction, float* c, const unsigned* a, unsig
 #pragma GCC unroll 4
   for (int i = 0; i < 4; ++i) warp.a[i][lane] = a[i];
   warp.b[0][lane] = b0, warp.b[1][lane] = b1;
-  memcpy(warp.c[0][lane], c, 8), memcpy(warp.c[1][lane], c + 2, 8);
+  warp.results[lane] = c;
   converge(self, instruction, ~0u);
-  memcpy(c, warp.c[0][lane], 8), memcpy(c + 2, warp.c[1][lane], 8);
 }
 
 }  // namespace
@@ -211,10 +218,8 @@ void load_rows(unsigned* r, const void* row, bool transposed) {
   Thread& self = *running;
   Warp& warp = *self.warp;
   check_shared_row(warp, row, "load_matrices");
-  warp.rows[self.lane] = row;
+  warp.rows[self.lane] = static_cast<const unsigned short*>(row), warp.results[self.lane] = r;
   converge(self, transposed ? do_load_transposed : do_load, ~0u);
-#pragma GCC unroll 4
-  for (int i = 0; i < 4; ++i) r[i] = warp.a[i][self.lane];
 }
 
 void multiply_f16(float* c, const unsigned* a, unsigned b0, unsigned b1) {
