@@ -5,10 +5,12 @@ import math
 from nncc.compiler import context, scalar
 from nncc.compiler.algebra import Dim
 from nncc.compiler.functions import concat, matmul, reduce_axes, softmax, sqrt, tanh
-from nncc.compiler.numerics import BOOL
+from nncc.compiler.lower import Body
+from nncc.compiler.numerics import BOOL, computed_as
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute, elementwise
+from nncc.loader import dtype_of
 
 
 def _split_heads(x: Tensor, heads: int) -> Tensor:
@@ -28,6 +30,11 @@ def _share_heads(x: Tensor, heads: Dim) -> Tensor:
     context.require_equal(group * x.shape[1], heads, "numbers of heads")
     shape = (x.shape[0], heads, *x.shape[2:])
     return x if group == 1 else compute(shape, lambda b, h, *i: x.at(b, h // group, *i))
+
+
+def _scores(q: Tensor, k: Tensor, scale: float | None) -> Tensor:
+    factor = 1 / sqrt(scalar.value(q.shape[3], q.dtype)) if scale is None else scale
+    return matmul(q, _share_heads(k, q.shape[1]).transpose(0, 1, 3, 2)) * factor
 
 
 @op
@@ -55,7 +62,7 @@ def Attention(
     past = 0 if past_key is None else past_key.shape[2]
     if past_key is not None and past_value is not None:
         k, v = concat([past_key, k], 2), concat([past_value, v], 2)
-    (batch, heads, queries, width), keys = q.shape, k.shape[2]
+    (batch, heads, queries), keys = q.shape[:3], k.shape[2]
     ahead = 0 if is_causal else right_window_size
     planes = context.broadcast(
         (1, 1), () if mask is None else mask.shape[:-2], () if lengths is None else (batch, 1)
@@ -76,8 +83,7 @@ def Attention(
             allowed &= lead >= -left_window_size
         return scalar.where(allowed, added.cast(q.dtype), -math.inf)
 
-    factor = 1 / sqrt(scalar.value(width, q.dtype)) if scale is None else scale
-    scaled = matmul(q, _share_heads(k, heads).transpose(0, 1, 3, 2)) * factor
+    scaled = _scores(q, k, scale)
     capped = tanh(scaled / softcap) * softcap if softcap > 0 else scaled
     may_hide_rows = mask is not None or lengths is not None or left_window_size >= 0
     bias = compute((*planes, queries, keys), penalty)
@@ -89,6 +95,24 @@ def Attention(
         y, weights = (elementwise(scalar.where, hidden, 0, x) for x in (y, weights))
     stages = scaled, capped, scores, weights
     return [_join_heads(y, query.rank), k, v, stages[qk_matmul_output_mode]]
+
+
+@op(domain="ai.onnx.preview")
+def FlexAttention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    prob_mod: Body | None = None,
+    scale: float | None = None,
+    score_mod: Body | None = None,
+    softmax_precision: int = 0,
+) -> Tensor:
+    exact = dtype_of(softmax_precision) if softmax_precision else computed_as(q.dtype)
+    scores = _scores(q, k, scale).cast(exact)
+    weights = softmax(score_mod(scores)[0] if score_mod else scores, [3])
+    weights = prob_mod(weights)[0] if prob_mod else weights
+    return matmul(weights.cast(v.dtype), _share_heads(v, q.shape[1]))
 
 
 @op

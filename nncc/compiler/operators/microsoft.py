@@ -1,11 +1,11 @@
 """The fused and quantised operators that onnxruntime's tools leave in models."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nncc.compiler.functions import concat, erf, matmul, sigmoid, tanh
+from nncc.compiler.functions import concat, matmul, sigmoid
 from nncc.compiler.numerics import FLOAT32
+from nncc.compiler.operators import activations
 from nncc.compiler.operators.convolution import Conv
 from nncc.compiler.operators.linear import Gemm
 from nncc.compiler.operators.normalisation import LayerNormalization
@@ -70,19 +70,17 @@ def FusedMatMul(
 @op("BiasGelu", domain=MICROSOFT)
 @op(domain=MICROSOFT)
 def Gelu(x: Value, bias: Value | None = None) -> Value:
-    x = x if bias is None else x + bias
-    return x * 0.5 * (1 + erf(x * math.sqrt(0.5)))
+    return activations.Gelu(x if bias is None else x + bias)
 
 
 @op(domain=MICROSOFT)
 def FastGelu(x: Value, bias: Value | None = None) -> Value:
-    x = x if bias is None else x + bias
-    return x * 0.5 * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)))
+    return activations.Gelu(x if bias is None else x + bias, approximate="tanh")
 
 
 @op(domain=MICROSOFT)
 def QuickGelu(x: Value, *, alpha: float = 1.702) -> Value:
-    return x * sigmoid(alpha * x)
+    return activations.Swish(x, alpha=alpha)
 
 
 @op(domain=MICROSOFT)

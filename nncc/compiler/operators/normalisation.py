@@ -62,7 +62,8 @@ def BatchNormalization(
 
     def element(*values: Value) -> Value:
         here, gain, shift, centre, spread = (value.cast(common) for value in values)
-        return ((here - centre) * (gain / sqrt(spread + epsilon)) + shift).cast(x.dtype)
+        factor: Value = gain / sqrt(spread + epsilon)
+        return ((here - centre) * factor + shift).cast(x.dtype)
 
     return [elementwise(element, x, *terms), *running]
 
@@ -128,7 +129,8 @@ def MeanVarianceNormalization(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
     average, variance = moments(x, axes)
-    return ((wide(x) - average) / (sqrt(variance) + epsilon)).cast(x.dtype)
+    deviation: Tensor = sqrt(variance) + epsilon
+    return ((wide(x) - average) / deviation).cast(x.dtype)
 
 
 @op

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
-from nncc.compiler import algebra, scalar
-from nncc.compiler.algebra import Dim
-from nncc.compiler.functions import mean, reduce_axes
+from nncc.compiler import algebra, context, scalar
+from nncc.compiler.algebra import Dim, Shape
+from nncc.compiler.functions import full, mean, reduce_axes
 from nncc.compiler.numerics import INT32, INT64, identity
+from nncc.compiler.operators.indexing import scatter
 from nncc.compiler.operators.reductions import norm, root, wide
-from nncc.compiler.operators.windows import Window, slide
+from nncc.compiler.operators.windows import Window, per_axis, slide
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute
@@ -61,6 +62,27 @@ def MaxPool(
         return (first + (n * x.shape[1] + c) * area).cast(INT64)
 
     return [y.cast(x.dtype), compute(y.shape, index)]
+
+
+@op
+def MaxUnpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Shape = (),
+    *,
+    kernel_shape: Sequence[int],
+    pads: Sequence[int] = (),
+    strides: Sequence[int] = (),
+) -> Tensor:
+    rank = x.rank - 2
+    pads, strides = per_axis(pads, 2 * rank, 0, "pads"), per_axis(strides, rank, 1, "strides")
+    image = [
+        (size - 1) * strides[n] + kernel_shape[n] - pads[n] - pads[n + rank]
+        for n, size in enumerate(x.shape[2:])
+    ]
+    shape = output_shape or (*x.shape[:2], *image)
+    context.require_equal(indices.size, x.size, "numbers of indices and of values")
+    return scatter(full(shape, 0, x.dtype), len(shape), indices.cast(INT32), x, "none")
 
 
 @op

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from nncc.compiler import algebra, context, scalar
 from nncc.compiler.functions import along, clip, matmul, reduce_axes, replaced, rint
@@ -12,6 +11,7 @@ from nncc.compiler.operators.convolution import Conv
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute, constant, elementwise
+from nncc.loader import dtype_of
 
 UINT8 = np.dtype(np.uint8)
 
@@ -62,16 +62,17 @@ def QuantizeLinear(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-    **_float8: Any,
+    **_saturation: int,
 ) -> Tensor:
-    exact = tensor_dtype_to_np_dtype(precision) if precision else scale.dtype
+    """The attribute `saturate` concerns only 8-bit floats, which are refused."""
+    exact = dtype_of(precision) if precision else scale.dtype
     exact = FLOAT32 if exact == INT32 else exact
 
     def steps(a: Value, b: Value) -> Value:
         return (a.cast(exact).cast(FLOAT32) / b.cast(exact).cast(FLOAT32)).cast(exact)
 
-    dtype = tensor_dtype_to_np_dtype(output_dtype) if output_dtype else UINT8
-    if dtype.kind not in "iu":
+    dtype = dtype_of(output_dtype) if output_dtype else UINT8
+    if not np.issubdtype(dtype, np.integer):
         raise TypeError(f"tensors of {dtype} are not supported")
     zero = None if zero is None else spread(zero, x, axis, block_size)
     return saturate(elementwise(steps, x, spread(scale, x, axis, block_size)), zero, dtype)
@@ -88,7 +89,7 @@ def DequantizeLinear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    dtype = tensor_dtype_to_np_dtype(output_dtype) if output_dtype else scale.dtype
+    dtype = dtype_of(output_dtype) if output_dtype else scale.dtype
 
     def element(level: Value, step: Value, offset: Value) -> Value:
         return ((level.cast(FLOAT32) - offset.cast(FLOAT32)) * step.cast(FLOAT32)).cast(dtype)

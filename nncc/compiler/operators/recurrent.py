@@ -7,37 +7,31 @@ from typing import Any
 
 from nncc.compiler import calls, context, scalar
 from nncc.compiler.algebra import Dim, Shape
-from nncc.compiler.functions import clip, exp, matmul, sigmoid, tanh, unary
+from nncc.compiler.functions import clip, matmul, tanh
+from nncc.compiler.operators import activations
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute
 
 Stages = Sequence[Tensor]
-expm1, log1p = unary("expm1"), unary("log1p")
 
-# The activations that other operators name in attributes, with their parameters' defaults.
-ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[float, ...]]] = {
-    "relu": (lambda x: scalar.maximum(x, 0), ()),
-    "tanh": (tanh, ()),
-    "sigmoid": (sigmoid, ()),
-    "affine": (lambda a, b, x: a * x + b, (1, 0)),
-    "leakyrelu": (lambda a, x: scalar.where(x < 0, a * x, x), (0.01,)),
-    "thresholdedrelu": (lambda a, x: scalar.where(x > a, x, 0), (1,)),
-    "scaledtanh": (lambda a, b, x: a * tanh(b * x), (1, 1)),
-    "hardsigmoid": (lambda a, b, x: clip(a * x + b, 0, 1), (0.2, 0.5)),
-    "elu": (lambda a, x: scalar.where(x < 0, a * expm1(x), x), (1,)),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "softplus": (lambda x: scalar.maximum(x, 0) + log1p(exp(-abs(x))), ()),
-    "clip": (lambda a, b, x: clip(x, a, b), (0, 0)),
+# The activations that operators name in their attributes.
+PLAIN = "Relu Sigmoid LeakyRelu ThresholdedRelu HardSigmoid Elu Softsign Softplus"
+ACTIVATIONS: dict[str, Callable[..., Value]] = {
+    **{name.lower(): getattr(activations, name) for name in PLAIN.split()},
+    "tanh": tanh,
+    "affine": lambda x, *, alpha=1, beta=0: alpha * x + beta,
+    "scaledtanh": lambda x, *, alpha=1, beta=1: alpha * tanh(beta * x),
+    "clip": lambda x, *, alpha=0, beta=0: clip(x, alpha, beta),
 }
 
 
 def activation(name: str, *supplies: Iterator[float]) -> Callable[[Value], Value]:
-    """The named function, which takes its alpha and its beta from the supplies if it has them."""
-    if name.lower() not in ACTIVATIONS:
+    """The named function. If it takes an alpha and a beta, they come from the two supplies."""
+    if not (function := ACTIVATIONS.get(name.lower())):
         raise ValueError(f"the activation {name} is not supported")
-    function, defaults = ACTIVATIONS[name.lower()]
-    return partial(function, *map(next, supplies, defaults))
+    defaults = zip((function.__kwdefaults__ or {}).items(), supplies, strict=False)
+    return partial(function, **{key: next(supply, usual) for (key, usual), supply in defaults})
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def norm(x: Tensor, axes: Sequence[int], p: float) -> Tensor:
 
 
 def root(x: Tensor, p: float) -> Tensor:
-    return sqrt(x) if p == 2 else x ** (1 / p)  # type: ignore[no-any-return]
+    return sqrt(x) if p == 2 else x ** (1 / p)
 
 
 def _real(x: Tensor) -> Tensor:
@@ -40,7 +40,8 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = elementwise(
         lambda top: scalar.where(abs(top) < math.inf, top, 0), reduce_axes("maximum", x, axes)
     )
-    return peak + log(total(exp(x - peak), axes))
+    excess: Tensor = log(total(exp(x - peak), axes))
+    return peak + excess
 
 
 def _define(name: str, reduction: Reduction) -> None:
@@ -120,7 +121,8 @@ def LogSoftmax(x: Tensor, *, axis: int | None = None, version: int) -> Tensor:
     # Summing the peaks apart keeps the digits of a probability that is nearly 1.
     peaks = elementwise(lambda z: (z >= 0).cast(z.dtype), shifted)
     others = elementwise(lambda z: scalar.where(z >= 0, 0, exp(z)), shifted)
-    return (shifted - unary("log1p")(total(peaks, row) - 1 + total(others, row))).cast(x.dtype)
+    excess: Tensor = unary("log1p")(total(peaks, row) - 1 + total(others, row))
+    return (shifted - excess).cast(x.dtype)
 
 
 @op

@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from onnx.helper import tensor_dtype_to_np_dtype
 
 from nncc.compiler import algebra, context, scalar
 from nncc.compiler.algebra import Dim
@@ -12,6 +11,7 @@ from nncc.compiler.numerics import computed_as
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute, constant
+from nncc.loader import dtype_of
 
 
 def _transform(
@@ -92,4 +92,4 @@ def MelWeightMatrix(
     bins = np.arange(length // 2 + 1)[:, None]
     slope = np.maximum(np.where(bins < centre, centre - left, right - centre), 1)
     weights = np.maximum(1 - abs(bins - centre) / slope, 0)
-    return constant(weights, tensor_dtype_to_np_dtype(output_datatype))
+    return constant(weights, dtype_of(output_datatype))
