@@ -8,6 +8,12 @@ from typing import Literal
 
 FORMAT_VERSION = 1
 
+# The host code's own variables, which no identifier in a plan equals.
+HOST_NAMES = (
+    "model stream status run launch arena weights workspace options tensors dims only graph "
+    "shapes index call"
+)
+
 # An integer, or a formula over dimensions' identifiers in Python's syntax: + - * // % min max.
 Size = int | str
 

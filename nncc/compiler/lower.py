@@ -162,7 +162,7 @@ def _lower(model: Model, registry: Registry) -> Program:
         if port.pitched:
             row = shape[2] * shape[3]
             widest = max(
-                algebra.high(row), min(1 << 16, (1 << 30) // algebra.high(shape[0] * shape[1]))
+                algebra.high(row), min(1 << 14, (1 << 30) // algebra.high(shape[0] * shape[1]))
             )
             name = names.take(f"{port.name} pitch")
             pitch = dim(Dimension(name, name, algebra.low(row), widest))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nncc.compiler import algebra, scalar
-from nncc.compiler.algebra import Atom, Dim, Symbol
+from nncc.compiler.algebra import Atom, Dim, Shape, Symbol
 from nncc.compiler.scalar import Apply, Index, Load, Lookup, Reduce, Test, Value
 
 
@@ -19,6 +19,14 @@ def substitute(root: Value, dims: Mapping[Symbol, Dim]) -> Value:
 def rewrite(root: Value, rule: Callable[[Value], Value | None]) -> Value:
     """`root` with `rule` tried on each value, parents first. None leaves it to the children."""
     return _Rewriter({}, rule).value(root)
+
+
+def rewrite_loops(root: Value, rule: Callable[[Reduce, Value], Value]) -> Value:
+    """`root` with each reduction replaced by `rule(reduction, its rewritten body)`."""
+    rewriter: _Rewriter = _Rewriter(
+        {}, lambda x: rule(x, rewriter.value(x.body)) if isinstance(x, Reduce) else None
+    )
+    return rewriter.value(root)
 
 
 def expand(root: Value, definitions: Mapping[Value, Value]) -> Value:
@@ -54,6 +62,11 @@ class _Rewriter:
                 self.dims[symbol] = scalar.lookup(position, symbol.extent, symbol.serial)
         return algebra.substitute(dim, self.dims, self.atoms)
 
+    def load(self, x: Load, index: Shape) -> Value:
+        if index != x.index and x.dtype == x.tensor.dtype:
+            return x.tensor.at(*index)
+        return algebra.intern(Load, x.dtype, x.tensor, index)  # a table may hold another type
+
     def rebuild(self, x: Value) -> Value:
         match x:
             case Index():
@@ -61,7 +74,7 @@ class _Rewriter:
             case Test():
                 return scalar.holds(*map(self.dim, x.margins))
             case Load():
-                return x.tensor.at(*map(self.dim, x.index))
+                return self.load(x, tuple(map(self.dim, x.index)))
             case Reduce():
                 return scalar.bind(type(x), x.operator, x.variables, self.value(x.body))
             case Apply(dtype, "cast", (operand,)):

@@ -271,9 +271,13 @@ def maximum(a: Operand, b: Operand) -> Value:
     return apply("maximum", a, b)
 
 
+def variable(name: str, extent: Dim) -> Symbol:
+    return Symbol(name, 0, extent - 1, next(serials))
+
+
 def reduce(operator: str, extents: Sequence[Dim], body: Callable[..., Value]) -> Value:
     """`body(*index)` combined by add, multiply, minimum or maximum over all indices."""
-    variables = [Symbol("k", 0, extent - 1, next(serials)) for extent in extents]
+    variables = [variable("k", extent) for extent in extents]
     return bind(
         Reduce, operator, variables, body(*(v.dim if v.high >= 0 else 0 for v in variables))
     )
@@ -281,14 +285,14 @@ def reduce(operator: str, extents: Sequence[Dim], body: Callable[..., Value]) ->
 
 def dot(extents: Sequence[Dim], factors: Callable[..., tuple[Value, Value]]) -> Value:
     """A contraction: the sum, over all indices, of the product of the two `factors(*index)`."""
-    variables = [Symbol("k", 0, extent - 1, next(serials)) for extent in extents]
+    variables = [variable("k", extent) for extent in extents]
     left, right = factors(*(v.dim if v.high >= 0 else 0 for v in variables))
     return bind(Product, "add", variables, left * right)
 
 
 def bind(kind: type[Reduce], operator: str, variables: Iterable[Symbol], body: Value) -> Value:
-    kept = tuple(variable for variable in variables if variable.top != 0)
-    if any(variable.high < 0 for variable in kept):
+    kept = tuple(v for v in variables if v.top != 0)
+    if any(v.high < 0 for v in kept):
         return literal(identity(operator, body.dtype), body.dtype)
     if kind is Product and not (isinstance(body, Apply) and body.operator == "multiply"):
         kind = Reduce

@@ -6,7 +6,9 @@
 #include "cpu/instructions.h"
 #else
 
-#define NNCC_UNROLL _Pragma("unroll")
+#define NNCC_PRAGMA(text) _Pragma(#text)
+#define NNCC_UNROLL NNCC_PRAGMA(unroll)
+#define NNCC_UNROLL_BY(count) NNCC_PRAGMA(unroll(count))
 #define NNCC_INLINE __device__ __forceinline__
 
 namespace NNCC_NAMESPACE {

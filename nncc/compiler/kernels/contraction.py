@@ -1,0 +1,164 @@
+"""Fits a stage to the contraction template: its loaders, its weights and its epilogue."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nncc.compiler import algebra, scalar
+from nncc.compiler.algebra import Dim, Symbol, ceil_div, high
+from nncc.compiler.fuse import Stage
+from nncc.compiler.kernels import tiles
+from nncc.compiler.kernels.tiles import Math, Problem, Tile
+from nncc.compiler.layout import main_load
+from nncc.compiler.numerics import C_TYPES, FLOAT16, FLOAT32, DType, computed_as, is_float
+from nncc.compiler.pack import is_offline, is_quantised
+from nncc.compiler.products import Form, product_in, volume
+from nncc.compiler.rewrite import rewrite, spread, substitute
+from nncc.compiler.scalar import Apply, Load, Value, Variable
+from nncc.compiler.steps import Function, Job, Step, Work, given, lanes, parameter, vector_width
+from nncc.compiler.tensor import Constant
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """A stage taken apart. All its values are over the form's axes."""
+
+    stage: Stage
+    form: Form
+    bias: Value
+    sum: Variable  # the product plus the bias, as the epilogue sees it
+    epilogue: Value
+    place: Value  # the element that it writes
+    element: DType  # in shared memory
+
+
+def take_apart(stage: Stage, form: Form, job: Job) -> Contraction:
+    [target], [body] = stage.targets, stage.bodies
+    product = product_in(body)
+    total = Variable(form.left.dtype, "sum", (scalar.variable("sum", 2).dim,))
+    epilogue = substitute(rewrite(body, lambda x: total if x is product else None), form.splits)
+    place = substitute(target.at(*target.index), form.splits)
+    written = place if isinstance(place, Load) else None
+    form = replace(
+        form,
+        rows=job.layouts.sorted(form.rows, written),
+        columns=job.layouts.sorted(form.columns, written),
+        depth=job.layouts.sorted(form.depth, main_load(form.left)),
+    )
+    halved = total.dtype == FLOAT16 or (total.dtype == FLOAT32 and job.target.precision == "fp16")
+    element = FLOAT16 if halved else computed_as(total.dtype)
+    zero = scalar.literal(0, total.dtype)
+    return _fold(Contraction(stage, form, zero, total, epilogue, place, element))
+
+
+def is_tiled(parts: Contraction) -> bool:
+    """Else it is a reduction: a depthwise convolution, or a vector that tiles would only pad."""
+    vector = high(volume(parts.form.rows)) <= 2 and parts.element != FLOAT16
+    wide = parts.element == FLOAT16 or parts.element.itemsize >= 4
+    return wide and not vector and high(volume(parts.form.columns)) >= 4
+
+
+def choose(parts: Contraction, job: Job, exact: bool = False) -> tuple[float, Problem, Tile]:
+    """The estimated microseconds, the arithmetic and the tile. `exact` rules out plain TF32."""
+    form, target = parts.form, job.target
+    sizes = [high(volume(axes)) for axes in (form.batch, form.rows, form.columns)]
+    depth = high(ceil_div(volume(form.depth), 16 // parts.element.itemsize))
+    ways = [tiles.plain(C_TYPES[parts.element.name], parts.element.itemsize)]
+    if target.tensor_cores and parts.element == FLOAT16:
+        ways = [tiles.F16]
+    elif target.tensor_cores and parts.element == FLOAT32:
+        if target.precision == "tf32" and not exact:
+            ways = [tiles.TF32]
+        elif target.strong_tf32:
+            ways.append(tiles.SPLIT_TF32)
+
+    def best(math: Math) -> tuple[float, Problem, Tile]:
+        problem = Problem(sizes[0], sizes[1], sizes[2], depth, math)
+        tile = job.pick(str(problem), tiles.ranked(problem, target))
+        return tiles.estimate(problem, tile, target.processors), problem, tile
+
+    return min(map(best, ways), key=lambda choice: choice[0])
+
+
+def contraction(parts: Contraction, job: Job, problem: Problem, tile: Tile) -> Work:
+    form, steps = parts.form, tile.steps(problem)
+    batch, rows, columns = map(volume, (form.batch, form.rows, form.columns))
+    g, m, n = parameter("g", batch), parameter("m", rows), parameter("n", columns)
+    k, chunk = parameter("k", steps * tile.split * tile.depth), lanes(16 // parts.element.itemsize)
+    deep = parameter("deep", k.extent * chunk.extent)
+    flat = spread(form.batch, g.dim) | spread(form.rows, m.dim)
+
+    def operand(factor: Value, growth: int) -> Function:
+        x = substitute(factor, flat | spread(form.columns, n.dim) | spread(form.depth, deep.dim))
+        x = scalar.where(scalar.holds(volume(form.depth) - 1 - deep.dim), x, 0)
+        if scalar.loads(x) and is_offline(x, (g, n, deep)) and not is_quantised(x):
+            x = job.packer.table(x, (g, n, deep), parts.element)
+        x = job.packer.pack(x, (g, n, deep), growth)
+        x = substitute(x, {deep: k.dim * chunk.extent + chunk.dim})
+        return Function(x, chunk, parts.element, copies=True)
+
+    lane = lanes(vector_width(columns, chunk.high + 1))
+    vectors = parameter("n", columns // lane.extent)
+    outputs = flat | spread(form.columns, vectors.dim * lane.extent + lane.dim)
+    order = (*form.batch, *form.rows, *form.columns)
+    bias, epilogue = (
+        substitute(job.packer.pack(x, order), outputs) for x in (parts.bias, parts.epilogue)
+    )
+    functions = {"left": operand(form.left, 1), "right": operand(form.right, deep.high + 1)}
+    if not scalar.is_number(bias, 0):
+        functions["bias"] = Function(bias, lane, computed_as(bias.dtype))
+    handed: dict[Value, Value] = {parts.sum: given("sum", parts.sum.dtype, lane)}
+    residual = main_load(epilogue)
+    if residual is not None and not residual.children:
+        functions["residual"] = Function(residual, lane, job.layouts[residual.tensor].dtype)
+        handed[residual] = given("residual", residual.dtype, lane, convert=True)
+    place = substitute(parts.place, outputs)
+    functions["finish"] = Function(rewrite(epilogue, handed.get), lane, target=place)
+
+    settings = {
+        "tile": tile,
+        "math": problem.math.name,
+        "width": lane.extent,
+        "most_steps": steps,
+        "right_is_weights": all(isinstance(x.tensor, Constant) for x in scalar.loads(form.right)),
+    }
+    sizes: dict[str, Dim] = {"batches": batch, "rows": rows, "columns": columns}
+    sizes["steps"] = ceil_div(volume(form.depth), chunk.extent * tile.depth * tile.split)
+    return Work(
+        "contraction",
+        (Step("contraction", settings, sizes, functions),),
+        parts.stage.targets,
+        parts.stage.nodes,
+        blocks=batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * tile.split,
+        threads=tile.threads,
+        operations=2 * high(algebra.product([batch, rows, columns, volume(form.depth)])),
+        shared_bytes=tile.shared_bytes(problem.math),
+        cluster=tile.split,
+        tile=f"{tile}, {problem.math.name}",
+    )
+
+
+def _fold(parts: Contraction) -> Contraction:
+    """Moves constant factors of the sum into the weights, and constant terms into the bias.
+
+    This is batch-norm folding, however the model spells it.
+    """
+    form = parts.form
+    per_column: list[Symbol] = [*form.batch, *form.columns]
+    scalable = is_float(parts.sum.dtype) and not is_quantised(form.right)
+    scalable = scalable and is_offline(form.right, [*per_column, *form.depth])
+    match [x for x in scalar.walk(parts.epilogue) if parts.sum in x.children]:
+        case [Apply(_, operator, (a, b)) as user] if is_offline(
+            b if a is parts.sum else a, per_column
+        ):
+            other = b if a is parts.sum else a
+            if operator not in ("add", "multiply") and a is not parts.sum:
+                return parts
+            if operator in ("multiply", "divide") and scalable:
+                form = replace(form, right=scalar.apply(operator, form.right, other))
+            elif operator not in ("add", "subtract"):
+                return parts
+            bias = scalar.apply(operator, parts.bias, other)
+            epilogue = rewrite(parts.epilogue, lambda x: parts.sum if x is user else None)
+            return _fold(replace(parts, form=form, bias=bias, epilogue=epilogue))
+    return parts

@@ -1,0 +1,189 @@
+"""Runs a 3x3 convolution as Winograd's F(2x2, 3x3) or F(4x4, 3x3), where that is faster."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from nncc.compiler import algebra, scalar
+from nncc.compiler.algebra import Dim, Symbol, ceil_div, high
+from nncc.compiler.evaluate import tabulate
+from nncc.compiler.fuse import Stage
+from nncc.compiler.kernels.contraction import Contraction, choose, contraction, take_apart
+from nncc.compiler.kernels.cook_toom import Matrix, transform_weights, transforms
+from nncc.compiler.kernels.tiles import Problem, Tile
+from nncc.compiler.layout import form_of, store
+from nncc.compiler.numerics import FLOAT16, FLOAT32, FLOAT64
+from nncc.compiler.pack import is_offline, is_quantised
+from nncc.compiler.products import volume
+from nncc.compiler.rewrite import rewrite, spread, substitute
+from nncc.compiler.scalar import Lane, Value
+from nncc.compiler.steps import Function, Job, Step, Work, given, lanes, parameter, vector_width
+from nncc.compiler.tensor import Constant, Tensor
+
+THREADS = 128
+UNSUITED = "direct: Winograd needs float 3x3 weights at stride 1, undilated and in one group"
+
+# For the cost model, on an H200: the least time of a transform, and bytes per microsecond.
+TRANSFORM_TIME, CACHE_RATE, MEMORY_RATE = 2.0, 3e6, 4e6
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """A contraction whose left factor is `pixel`, at each position plus its tap."""
+
+    parts: Contraction
+    positions: tuple[Symbol, ...]
+    taps: tuple[Symbol, ...]
+    coordinates: tuple[Symbol, ...]  # of the padded image
+    pixel: Value
+
+    @property
+    def channels(self) -> list[Symbol]:
+        return [axis for axis in self.parts.form.depth if axis not in self.taps]
+
+    def tiles(self, size: int) -> list[Symbol]:
+        images = [axis for axis in self.parts.form.rows if axis not in self.positions]
+        return [
+            *images,
+            *(scalar.variable("tile", ceil_div(p.extent, size)) for p in self.positions),
+        ]
+
+
+def convolution(parts: Contraction, job: Job) -> list[Work]:
+    """The launches of a tiled contraction, by the method that the options and the costs choose."""
+    time, problem, tile = choose(parts, job)
+    sliding, wanted = _sliding(parts), job.target.winograd
+    if sliding is None or wanted == "off":
+        reason = UNSUITED if sliding is None else "direct: --winograd off"
+        return [replace(contraction(parts, job, problem, tile), reason=reason)]
+    method, reason = str(wanted), f"--winograd {wanted}"
+    if wanted == "auto":
+        times = {"direct": time + _weights_time(problem)}
+        # Larger tiles multiply the rounding of reduced precision, so fp16 stops at F2.
+        times |= {
+            f"f{n}": _estimate(sliding, n, job) for n in (2, 4)[: 1 + (parts.element != FLOAT16)]
+        }
+        ranking = sorted(times, key=times.__getitem__)
+        method = job.pick(f"method of {problem}", ranking)
+        reason = "estimated " + ", ".join(f"{name} {us:.1f} us" for name, us in times.items())
+        reason = reason if method == ranking[0] else "measured by nncc tune"
+    if method == "direct":
+        return [replace(contraction(parts, job, problem, tile), reason=f"direct: {reason}")]
+    size = int(method[1])
+    reason = f"Winograd F({size}x{size}, 3x3): {reason}"
+    return [replace(work, reason=reason) for work in _winograd(sliding, size, job)]
+
+
+def _sliding(parts: Contraction) -> Sliding | None:
+    form, pixel, found = parts.form, parts.form.left, []
+    fixed = is_offline(form.right, (*form.columns, *form.depth)) and not is_quantised(form.right)
+    if form.batch or not fixed or parts.element not in (FLOAT16, FLOAT32):
+        return None
+    for tap in (axis for axis in form.depth if axis.extent != 1):
+        for position in form.rows:
+            y = scalar.variable("y", position.extent + tap.top)
+            unrolled = substitute(pixel, {position: y.dim, tap: 0})
+            if y in unrolled.symbols and substitute(unrolled, {y: position.dim + tap.dim}) is pixel:
+                pixel = unrolled
+                found.append((position, tap, y))
+    if [tap.extent for _, tap, _ in found] != [3, 3]:
+        return None
+    positions, taps, coordinates = zip(*found, strict=True)
+    return Sliding(parts, positions, taps, coordinates, pixel)
+
+
+def _weights_time(problem: Problem) -> float:
+    return problem.batch * problem.columns * problem.depth * 16 / MEMORY_RATE
+
+
+def _estimate(sliding: Sliding, size: int, job: Job) -> float:
+    parts, v, _, m = _products(sliding, size, job)
+    time, problem, _ = _choose(parts, job)
+    images = (v.capacity + m.capacity) * (size / (size + 2)) ** 2 * parts.element.itemsize
+    traffic = images + v.capacity * parts.element.itemsize + m.capacity * 4
+    rate = CACHE_RATE * job.target.processors / 132
+    return time + _weights_time(problem) + 2 * TRANSFORM_TIME + traffic / rate
+
+
+def _choose(products: Contraction, job: Job) -> tuple[float, Problem, Tile]:
+    return choose(products, job, exact=True)  # on plain TF32, the transforms' error would be huge
+
+
+def _products(
+    sliding: Sliding, size: int, job: Job, weights: Tensor | None = None
+) -> tuple[Contraction, Tensor, Tensor, Tensor]:
+    """M = V U for each point. Without the `weights`, it serves to estimate the time."""
+    parts, points = sliding.parts, (size + 2) ** 2
+    tiles, depth, width = map(volume, (sliding.tiles(size), sliding.channels, parts.form.columns))
+    dtype = parts.sum.dtype
+    v, m = Tensor((points, tiles, depth), dtype), Tensor((points, tiles, width), dtype)
+    u = Tensor((points, width, depth), dtype) if weights is None else weights
+    job.layouts.update({v: store(v, parts.element), m: store(m, FLOAT32)})
+    p, t, n = m.index
+    body = scalar.dot([depth], lambda c: (v.at(p, t, c), u.at(p, n, c)))
+    stage = Stage((m,), (body,), parts.stage.nodes)
+    form = form_of(stage)
+    assert form is not None
+    return take_apart(stage, form, job), v, u, m
+
+
+def _winograd(sliding: Sliding, size: int, job: Job) -> list[Work]:
+    parts, form, matrices = sliding.parts, sliding.parts.form, transforms(size)
+    width, depth = volume(form.columns), volume(sliding.channels)
+    g = tabulate(form.right, (*sliding.taps, *form.columns, *sliding.channels), FLOAT64)
+    data = transform_weights(g.reshape(3, 3, high(width), high(depth)), size, parts.element)
+    products, v, _, m = _products(sliding, size, job, Constant(data.shape, parts.sum.dtype, data))
+
+    tiles = sliding.tiles(size)
+    tile = parameter("tile", volume(tiles))
+    digits = spread(tiles, tile.dim)
+
+    def pixels(extent: int, axes: tuple[Symbol, ...]) -> tuple[dict[Symbol, Dim], Value, Dim]:
+        """For the tile's element (y, x): its position, whether that exists, and its number."""
+        y, x = parameter("y", extent).dim, parameter("x", extent).dim
+        place = [digits[t] * size + offset for t, offset in zip(tiles[-2:], (y, x), strict=True)]
+        inside = scalar.inside(place, [axis.extent for axis in axes])
+        return digits | dict(zip(axes, place, strict=True)), inside, y * extent + x
+
+    def vectors(count: Dim) -> tuple[Lane, Dim]:
+        """Wider vectors take more registers, and leave fewer threads."""
+        busy = high(tile.extent * count) // (THREADS * job.target.processors)
+        lane = lanes(vector_width(count, min(8 // size, 1 << max(busy.bit_length() - 1, 0))))
+        return lane, parameter("c", count // lane.extent).dim * lane.extent + lane.dim
+
+    def transform(
+        kind: str, matrix: Matrix, read: Function, write: Function, target: Tensor, count: Dim
+    ) -> Work:
+        settings = {
+            "matrix": matrix,
+            "width": read.lane.extent,
+            "vectors": count // read.lane.extent,
+        }
+        step = Step("winograd", settings, {"tiles": tile.extent}, {"read": read, "write": write})
+        blocks = ceil_div(tile.extent * count // read.lane.extent, THREADS)
+        terms = sum(1 for row in matrix for k in row if k) * (len(matrix) + size + 2)
+        operations = 2 * terms * high(algebra.product([tile.extent, count]))
+        return Work(kind, (step,), (target,), parts.stage.nodes, blocks, THREADS, operations)
+
+    lane, c = vectors(depth)
+    place, inside, point = pixels(size + 2, sliding.coordinates)
+    pixel = job.packer.pack(sliding.pixel, sliding.channels)
+    pixel = scalar.where(inside, substitute(pixel, place | spread(sliding.channels, c)), 0)
+    write = Function(given("sum", v.dtype, lane), lane, target=v.at(point, tile.dim, c))
+    before = transform(
+        "winograd_input", matrices.input, Function(pixel, lane, FLOAT32), write, v, depth
+    )
+
+    lane, c = vectors(width)
+    read = Function(m.at(pixels(size + 2, sliding.coordinates)[2], tile.dim, c), lane, FLOAT32)
+    place, inside, _ = pixels(size, sliding.positions)
+    place |= spread(form.columns, c)
+    total = given("sum", v.dtype, lane) + parts.bias
+    epilogue = rewrite(parts.epilogue, lambda x: total if x is parts.sum else None)
+    epilogue = substitute(job.packer.pack(epilogue, (*form.rows, *form.columns)), place)
+    write = Function(epilogue, lane, target=substitute(parts.place, place), guard=inside)
+    after = transform(
+        "winograd_output", matrices.output, read, write, parts.stage.targets[0], width
+    )
+    middle = contraction(products, job, *_choose(products, job)[1:])
+    return [before, replace(middle, kind="winograd_product"), after]

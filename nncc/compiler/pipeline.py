@@ -1,0 +1,41 @@
+"""The whole compiler, on one screen."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from nncc.compiler.fuse import fuse
+from nncc.compiler.graph import Array, Model
+from nncc.compiler.layout import choose_layouts
+from nncc.compiler.lower import lower
+from nncc.compiler.planner import Planner
+from nncc.compiler.registry import load_plugins
+from nncc.compiler.select import select
+from nncc.compiler.steps import Job
+from nncc.compiler.target import target_for
+from nncc.options import Options
+from nncc.plan import Plan
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: Plan
+    sources: Mapping[str, str]  # by their paths in the project
+    weights: Mapping[str, Array]  # by their buffers' identifiers
+
+
+def compile_model(model: Model, options: Options) -> Compiled:
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), 10_000))  # a fused expression can be deep
+    target = target_for(options)
+    program = lower(model, load_plugins(options.plugins))
+    fused = fuse(program)
+    layouts = choose_layouts(fused, halve=options.precision == "fp16")
+    works = select(fused, Job(target, layouts), counted=bool(program.counters))
+    planner = Planner(program, fused, layouts, options)
+    plan = planner.plan(works)
+    weights = {name: np.ascontiguousarray(x.array) for name, x in planner.weights.items()}
+    return Compiled(plan, planner.emitter.sources(), weights)

@@ -1,0 +1,167 @@
+"""Gives the launches their names and addresses: the plan."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Literal
+
+from nncc.compiler import algebra, arena, notation
+from nncc.compiler.algebra import Dim, Symbol
+from nncc.compiler.emit import Code, Emitter
+from nncc.compiler.fuse import Fused
+from nncc.compiler.layout import Layouts
+from nncc.compiler.lower import Program
+from nncc.compiler.numerics import computed_as
+from nncc.compiler.steps import Work
+from nncc.compiler.tensor import Constant, Input, Tensor
+from nncc.identifiers import Names
+from nncc.options import Options
+from nncc.plan import HOST_NAMES, Buffer, Constraint, Dimension, Launch, Plan, Port, Size, View
+
+LOSSES = ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
+
+
+class Planner:
+    def __init__(self, program: Program, fused: Fused, layouts: Layouts, options: Options) -> None:
+        self.program, self.layouts, self.options = program, layouts, options
+        self.emitter = Emitter(options.name, program, layouts)
+        titles = [
+            *(name for name, _ in program.outputs),
+            *(s.name.rstrip("_") for s in program.counters),
+        ]
+        self.ports = (
+            [(x.name, x) for x in program.inputs],
+            list(zip(titles, fused.outputs, strict=True)),
+        )
+        named = [(name, x) for name, x in program.named.items() if isinstance(x, Tensor) and name]
+        self.titles = {
+            x: name for name, x in [*reversed(named), *self.ports[1][: len(program.outputs)]]
+        }
+        self.names = Names([*HOST_NAMES.split(), *(symbol.name for symbol in program.dimensions)])
+        self.identifiers: dict[Tensor | Symbol, str] = {s: s.name for s in program.dimensions}
+        for name, tensor in (*self.ports[0], *self.ports[1]):
+            self.identifiers[tensor] = self.names.take(name)
+        self.weights: dict[str, Constant] = {}
+
+    def plan(self, works: Sequence[Work]) -> Plan:
+        labels = Names()
+        names = [labels.take(_label(work)) for work in works]
+        codes = [self.emitter.add(work, name) for work, name in zip(works, names, strict=True)]
+        launches = tuple(map(self.launch, works, names, codes))
+        touched: dict[Tensor, list[int]] = defaultdict(list)
+        for number, code in enumerate(codes):
+            for tensor in (x for x in code.arguments if isinstance(x, Tensor)):
+                touched[tensor].append(number)
+        buffers = [self.buffer(x, "input") for _, x in self.ports[0]]
+        buffers += [self.buffer(x, "output") for _, x in self.ports[1]]
+        ports = {x for side in self.ports for _, x in side}
+        scratch = [x for x in touched if x not in ports and not isinstance(x, Constant)]
+        offsets, workspace_bytes = arena.place(
+            [arena.Lifetime(self.layouts.bytes(x), touched[x][0], touched[x][-1]) for x in scratch]
+        )
+        buffers += [self.buffer(x, "arena", at) for x, at in zip(scratch, offsets, strict=True)]
+        weights_bytes = 0
+        for constant in self.weights.values():
+            buffers.append(self.buffer(constant, "weights", weights_bytes))
+            weights_bytes += arena.aligned(buffers[-1].bytes)
+        halved = any(computed_as(self.layouts[x].dtype) != self.layouts[x].dtype for x in touched)
+        return Plan(
+            name=self.options.name,
+            precision="fp16" if halved else self.options.precision,
+            archs=self.options.archs,
+            capability=self.options.capability,
+            dimensions=self.dimensions(),
+            constraints=self.constraints(),
+            inputs=tuple(self.port(*port) for port in self.ports[0]),
+            outputs=tuple(self.port(*port) for port in self.ports[1]),
+            buffers=tuple(buffers),
+            launches=launches,
+            weights_bytes=weights_bytes,
+            workspace_bytes=workspace_bytes,
+        )
+
+    def launch(self, work: Work, name: str, code: Code) -> Launch:
+        tensors = [x for x in code.arguments if isinstance(x, Tensor)]
+        for tensor in (x for x in tensors if x not in self.identifiers):
+            if isinstance(tensor, Constant):
+                self.identifiers[tensor] = self.names.take(f"{name} weights")
+                self.weights[self.identifiers[tensor]] = tensor
+            else:
+                self.identifiers[tensor] = self.names.take(self.titles.get(tensor, name))
+        written = [self.layouts[target].buffer for target in work.targets]
+        most: dict[Symbol, Dim] = {symbol: symbol.high for symbol in self.program.counters}
+        return Launch(
+            name=name,
+            kernel=code.kernel,
+            kind=work.kind,
+            nodes=tuple(map(str, work.nodes)),
+            grid=(_size(algebra.substitute(work.blocks, most)), 1, 1),
+            threads=work.threads,
+            shared_bytes=work.shared_bytes,
+            cluster=(work.cluster, 1, 1),
+            arguments=tuple(self.identifiers[x] for x in code.arguments),
+            writes=tuple(self.identifiers[x] for x in tensors if x in written),
+            results=tuple(self.view(x) for x in work.targets if x in self.titles),
+            operations=work.operations,
+            bytes=sum(map(self.layouts.bytes, tensors)),
+            tile=work.tile,
+            reason=work.reason,
+        )
+
+    def view(self, tensor: Tensor) -> View:
+        storage = self.layouts[tensor]
+        shape, strides = tuple(map(_size, tensor.shape)), tuple(map(_size, storage.strides))
+        buffer = self.identifiers[storage.buffer]
+        return View(self.titles[tensor], buffer, shape, strides, _size(storage.start))
+
+    def buffer(
+        self, tensor: Tensor, space: Literal["input", "output", "arena", "weights"], offset: int = 0
+    ) -> Buffer:
+        dtype, size = self.layouts[tensor].dtype.name, self.layouts.bytes(tensor)
+        return Buffer(self.identifiers[tensor], space, dtype, size, offset)
+
+    def port(self, name: str, tensor: Tensor) -> Port:
+        pitch = str(tensor.pitch) if isinstance(tensor, Input) and tensor.pitch else None
+        loss = tensor.origin is not None and tensor.origin.operator in LOSSES
+        loss = (
+            loss
+            and tensor.origin is not None
+            and self.program.named.get(tensor.origin.outputs[0]) is self.program.named.get(name)
+        )
+        shape = tuple(map(_size, tensor.shape))
+        return Port(name, self.identifiers[tensor], tensor.dtype.name, shape, pitch, loss)
+
+    def dimensions(self) -> tuple[Dimension, ...]:
+        counted = (
+            Dimension(symbol.name, symbol.name, 0, symbol.high, counter=self.identifiers[counter])
+            for symbol, counter in self.program.counters.items()
+        )
+        return *self.program.dimensions.values(), *counted
+
+    def constraints(self) -> tuple[Constraint, ...]:
+        """Those on counts are left out, since no count exists before the run."""
+        return tuple(
+            Constraint(" or ".join(map(str, conditions)), str(node or "the input"))
+            for conditions, node in self.program.requirements.items()
+            if all(
+                algebra.symbols(c.left, c.right).isdisjoint(self.program.counters)
+                for c in conditions
+            )
+        )
+
+
+def _size(dim: Dim) -> Size:
+    return dim if isinstance(dim, int) else notation.python(dim)
+
+
+def _label(work: Work) -> str:
+    """After the layer that does most of the work."""
+    if work.kind == "model" or not work.nodes:
+        return "model" if work.nodes else "copy"
+    heavy = (
+        n for n in work.nodes if any(kind in n.operator for kind in ("Conv", "Gemm", "MatMul"))
+    )
+    return next(heavy, work.nodes[-1]).name + work.kind.removeprefix("winograd") * (
+        "_" in work.kind
+    )

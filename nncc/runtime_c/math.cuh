@@ -1,0 +1,78 @@
+// SPDX-License-Identifier: MIT-0
+// The element types, and the scalar functions that generated code calls.
+#pragma once
+
+#include "instructions.cuh"
+
+namespace NNCC_NAMESPACE {
+
+// 16-bit floats are for storage: arithmetic on them happens in float.
+struct half {
+  unsigned short bits;
+  half() = default;
+  NNCC_INLINE half(float value) : bits(float_to_half(value)) {}
+  NNCC_INLINE operator float() const { return half_to_float(bits); }
+};
+
+struct bfloat16 {
+  unsigned short bits;
+  bfloat16() = default;
+  NNCC_INLINE bfloat16(float value) {
+    const unsigned word = __float_as_uint(value);  // rounded to the nearest, ties to even
+    bits = value != value ? 0x7fff : (word + 0x7fff + (word >> 16 & 1)) >> 16;
+  }
+  NNCC_INLINE operator float() const { return __uint_as_float(unsigned(bits) << 16); }
+};
+
+template <class T> struct Arithmetic { using Type = T; };
+template <> struct Arithmetic<half> { using Type = float; };
+template <> struct Arithmetic<bfloat16> { using Type = float; };
+template <class T> using Computed = typename Arithmetic<T>::Type;
+
+NNCC_INLINE float infinity() { return __uint_as_float(0x7f800000); }
+NNCC_INLINE float not_a_number() { return __uint_as_float(0x7fc00000); }
+
+// As in NumPy, a NaN on either side is the result.
+template <class T> NNCC_INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+template <class T> NNCC_INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+
+// For a float that --precision fp16 stores in 16 bits: a huge mask value stays finite.
+NNCC_INLINE half saturate(float x) { return minimum(maximum(x, -65504.f), 65504.f); }
+
+// Index arithmetic where the dividend may be negative. The divisor is positive.
+NNCC_INLINE int floor_div(int a, int b) { return (a < 0 ? a - b + 1 : a) / b; }
+NNCC_INLINE int floor_mod(int a, int b) { return a - floor_div(a, b) * b; }
+
+// An index read from data, forced into 0..last.
+template <class T> NNCC_INLINE int clamp_index(T index, int last) {
+  return int(maximum<long long>(minimum<long long>(index, last), 0));
+}
+
+template <class To, class From> NNCC_INLINE To bitcast(From from) {
+  union { From from; To to; } both{from};
+  return both.to;
+}
+
+// The integer forms never trap, whatever the data.
+template <class T> NNCC_INLINE bool is_negative(T x) { return !(x > T(0)) && x != T(0); }
+template <class T> NNCC_INLINE T absolute(T x) { return is_negative(x) ? T(T(0) - x) : x; }
+template <class T> NNCC_INLINE T divide(T a, T b) {
+  return b == T(0) ? T(0) : is_negative(b) && b == T(-1) ? T(0ull - a) : T(a / b);
+}
+template <class T> NNCC_INLINE T modulo(T a, T b) { return b ? T(a - divide(a, b) * b) : T(0); }
+template <class T> NNCC_INLINE T shift_left(T a, T b) {
+  return static_cast<unsigned long long>(b) < 8 * sizeof(T) ? T(1ull * a << b) : T(0);
+}
+template <class T> NNCC_INLINE T shift_right(T a, T b) {
+  return static_cast<unsigned long long>(b) < 8 * sizeof(T) ? T(a >> b) : T(-int(is_negative(a)));
+}
+template <class T> NNCC_INLINE T power(T base, T exponent) {
+  if (is_negative(exponent) && absolute(base) != T(1)) return T(0);
+  unsigned long long result = 1, square = base;
+  for (T rest = exponent; rest; rest = T(rest / 2), square *= square) {
+    if (rest % 2) result *= square;
+  }
+  return T(result);
+}
+
+}  // namespace NNCC_NAMESPACE

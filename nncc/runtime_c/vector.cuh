@@ -1,0 +1,71 @@
+// SPDX-License-Identifier: MIT-0
+// A few neighbouring elements, moved by as few instructions as their size allows.
+#pragma once
+
+#include "math.cuh"
+
+#define NNCC_LANES(count) NNCC_UNROLL for (int lane = 0; lane < count; ++lane)
+
+namespace NNCC_NAMESPACE {
+
+template <int Bytes> struct Word { using Type = uint4; };
+template <> struct Word<8> { using Type = uint2; };
+template <> struct Word<4> { using Type = unsigned; };
+template <> struct Word<2> { using Type = unsigned short; };
+template <> struct Word<1> { using Type = unsigned char; };
+
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Vector {
+  T lanes[N];
+  NNCC_INLINE T& operator[](int lane) { return lanes[lane]; }
+  NNCC_INLINE const T& operator[](int lane) const { return lanes[lane]; }
+};
+
+template <int Bytes>
+NNCC_INLINE void copy_words(void* to, const void* from) {
+  using Type = typename Word<Bytes>::Type;
+  expect_aligned(to, sizeof(Type));
+  expect_aligned(from, sizeof(Type));
+  NNCC_UNROLL for (int word = 0; word < int(Bytes / sizeof(Type)); ++word) {
+    static_cast<Type*>(to)[word] = static_cast<const Type*>(from)[word];
+  }
+}
+
+// Zeros when `inside` is false, and then the address is never touched.
+template <int N, class T>
+NNCC_INLINE Vector<T, N> load(const T* from, bool inside = true) {
+  Vector<T, N> vector{};
+  if (inside) copy_words<sizeof vector>(&vector, from);
+  return vector;
+}
+
+template <class T, int N>
+NNCC_INLINE void store(T* to, const Vector<T, N>& vector) {
+  copy_words<sizeof vector>(to, &vector);
+}
+
+template <int N, class T>
+NNCC_INLINE Vector<T, N> repeat(T value) {
+  Vector<T, N> vector;
+  NNCC_LANES(N) vector[lane] = value;
+  return vector;
+}
+
+// 16 bytes that lie ready in global memory, or zeros.
+struct Source {
+  const void* address;
+  bool inside;
+};
+
+// Brings 16 bytes to shared memory: asynchronously if they lie ready, else from registers.
+NNCC_INLINE void fetch(void* shared, Source source) {
+  copy_async(shared, source.address, source.inside);
+}
+
+template <class T, int N>
+NNCC_INLINE void fetch(void* shared, const Vector<T, N>& vector) {
+  static_assert(sizeof vector == 16, "tiles are fetched 16 bytes at a time");
+  store(static_cast<T*>(shared), vector);
+}
+
+}  // namespace NNCC_NAMESPACE

@@ -1,0 +1,101 @@
+// SPDX-License-Identifier: MIT-0
+// The ways in which a warp multiplies two tiles in shared memory, 32 bytes of depth at a time.
+//
+// All keep their sums as the tensor cores do: in each 16x8 fragment, a lane holds the rows
+// lane / 4 and lane / 4 + 8 of the columns lane % 4 * 2 and the next.
+#pragma once
+
+#include "vector.cuh"
+
+namespace NNCC_NAMESPACE {
+
+// Register tiles of plain multiply-adds, for any type and any GPU.
+template <class T>
+struct Plain {
+  using Element = T;
+  using Sum = Computed<T>;
+  static constexpr bool Short = false;  // whether a step's code is short enough to unroll
+
+  template <int Pitch, int Down, int Across>
+  NNCC_INLINE static void multiply(Sum (&sums)[Down][Across][4], const T* a, const T* b, int lane) {
+    constexpr int Width = 16 / sizeof(T);
+    NNCC_UNROLL for (int k = 0; k < 2 * Width; k += Width) {
+      Vector<T, Width> rows[2 * Down];
+      NNCC_UNROLL for (int i = 0; i < 2 * Down; ++i) {
+        rows[i] = load<Width>(a + (i * 8 + lane / 4) * Pitch + k);
+      }
+      NNCC_UNROLL for (int j = 0; j < 2 * Across; ++j) {
+        const auto column = load<Width>(b + (j / 2 * 8 + lane % 4 * 2 + j % 2) * Pitch + k);
+        NNCC_UNROLL for (int i = 0; i < 2 * Down; ++i) {
+          Sum& sum = sums[i / 2][j / 2][i % 2 * 2 + j % 2];
+          NNCC_UNROLL for (int e = 0; e < Width; ++e) sum += Sum(rows[i][e]) * Sum(column[e]);
+        }
+      }
+    }
+  }
+};
+
+// Fragments have the same shape in bytes for half and for float, so one loader serves both.
+template <class T, class Instruction>
+struct TensorCores {
+  using Element = T;
+  using Sum = float;
+  static constexpr bool Short = sizeof(Instruction) == 16;
+
+  template <int Pitch, int Down, int Across>
+  NNCC_INLINE static void multiply(Sum (&sums)[Down][Across][4], const T* a, const T* b, int lane) {
+    constexpr int Width = 16 / sizeof(T);
+    a += lane % 16 * Pitch + lane / 16 * Width;
+    b += (lane % 8 + lane / 16 * 8) * Pitch + lane / 8 % 2 * Width;
+    Instruction rows[Down], columns[Across / 2];
+    NNCC_UNROLL for (int i = 0; i < Down; ++i) rows[i].load(a + i * 16 * Pitch);
+    NNCC_UNROLL for (int j = 0; j < Across / 2; ++j) columns[j].load(b + j * 16 * Pitch);
+    NNCC_UNROLL for (int i = 0; i < Down; ++i) {
+      NNCC_UNROLL for (int j = 0; j < Across; ++j) {
+        rows[i].multiply(sums[i][j], columns[j / 2], j % 2 * 2);
+      }
+    }
+  }
+};
+
+struct F16 {
+  unsigned words[4];
+  NNCC_INLINE void load(const void* row) { load_matrices(words, row); }
+  NNCC_INLINE void multiply(float (&sums)[4], const F16& b, int first) const {
+    mma_f16(sums, words, b.words[first], b.words[first + 1]);
+  }
+};
+
+struct Tf32 {
+  unsigned words[4];
+  NNCC_INLINE void load(const void* row) {
+    load_matrices(words, row);
+    NNCC_LANES(4) words[lane] = round_to_tf32(__uint_as_float(words[lane]));
+  }
+  NNCC_INLINE void multiply(float (&sums)[4], const Tf32& b, int first) const {
+    mma_tf32(sums, words, b.words[first], b.words[first + 1]);
+  }
+};
+
+// Full float accuracy from three products of a high and a low part. Splitting in registers keeps
+// the weights at four bytes, which matters more at batch 1 than the two instructions it costs.
+struct SplitTf32 {
+  unsigned high[4], low[4];
+  NNCC_INLINE void load(const void* row) {
+    load_matrices(low, row);
+    NNCC_LANES(4) {
+      const float whole = __uint_as_float(low[lane]);
+      high[lane] = (low[lane] + 0x1000) & 0xffffe000;
+      low[lane] = __float_as_uint(whole - __uint_as_float(high[lane]));
+    }
+  }
+  NNCC_INLINE void multiply(float (&sums)[4], const SplitTf32& b, int first) const {
+    float part[4] = {};  // tensor cores truncate as they add, so the long sum is kept outside them
+    mma_tf32(part, low, b.high[first], b.high[first + 1]);
+    mma_tf32(part, high, b.low[first], b.low[first + 1]);
+    mma_tf32(part, high, b.high[first], b.high[first + 1]);
+    NNCC_LANES(4) sums[lane] += part[lane];
+  }
+};
+
+}  // namespace NNCC_NAMESPACE
