@@ -4,13 +4,14 @@ import numpy as np
 
 from nncc.compiler import algebra, context, scalar
 from nncc.compiler.algebra import Dim, Shape
-from nncc.compiler.functions import narrow, replaced
+from nncc.compiler.functions import full, narrow, replaced
 from nncc.compiler.graph import Array
-from nncc.compiler.numerics import INT32
+from nncc.compiler.numerics import FLOAT64, INT32, INT64, is_float
+from nncc.compiler.operators.elementwise import Mod
 from nncc.compiler.operators.parallel import scatter_rows
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
-from nncc.compiler.tensor import Constant, Tensor, compute, constant
+from nncc.compiler.tensor import Constant, Tensor, compute, constant, elementwise
 
 
 @op
@@ -105,9 +106,18 @@ def scatter(x: Tensor, depth: int, slots: Tensor, updates: Tensor, reduction: st
     if slots.size == 0 or x.size == 0:
         return x
     updates = updates.reshape(slots.size, *rest)
+    if reduction == "mean":
+        wide = FLOAT64 if is_float(x.dtype) else INT64
+        totals = scatter(x.cast(wide), depth, slots, updates.cast(wide), "add")
+        counts = scatter(full(sizes, 1, wide), depth, slots, full([slots.size], 1, wide), "add")
+        return elementwise(_mean, totals, counts.reshape(*sizes, *[1] * len(rest))).cast(x.dtype)
     if reduction == "none" and slots.known and not algebra.symbols(*sizes):
         return _overlay(x, [algebra.high(size) for size in sizes], slots.array.ravel(), updates)
     return scatter_rows(x, slots.reshape(slots.size), updates, reduction)
+
+
+def _mean(total: Value, count: Value) -> Value:
+    return (total if is_float(total.dtype) else total - Mod(total, count)) / count
 
 
 def _overlay(x: Tensor, sizes: list[int], slots: Array, updates: Tensor) -> Tensor:
