@@ -129,6 +129,7 @@ def RotaryEmbedding(
     heads = _split_heads(x, num_heads)
     batch, _, length, width = heads.shape
     half = context.require_equal((rotary_embedding_dim or width) // 2, cosines.shape[-1])
+    context.require_at_least(width, 2 * half, "size of a head")
 
     def element(b: Dim, h: Dim, t: Dim, c: Dim) -> Value:
         pair, second = (c // 2, c % 2) if interleaved else (c % half, c // half)

@@ -1,0 +1,147 @@
+"""Real models, as their exporters left them, through the generated code against onnxruntime."""
+
+import json
+import time
+
+import numpy as np
+import onnx
+import pytest
+from networks import minilm_path
+from support import (
+    assert_close,
+    assert_matches_onnxruntime,
+    compile_to,
+    models_folder,
+    onnxruntime_run,
+    real_model,
+)
+
+import nncc
+from nncc import loader
+from nncc.compiler import algebra
+from nncc.compiler.lower import lower
+from nncc.compiler.registry import load_plugins
+from nncc.compiler.tensor import Tensor
+from nncc.errors import NnccError
+from nncc.options import parse_options
+
+MODELS = """blazeface g1_policy godot_sb3_policy gtcrn_denoise kws_fp32 kws_int8_qdq
+    kws_int8_qoperator lenet5_keras mnist_cntk openseeface_detect ppocr_rec silero_vad
+    squeezenet_fp16 style_candy superres_espcn ultraface_rfb320 vittrack wine_sklearn_mlp
+    yolox_nano yunet_dynamic"""
+BUILD_SECONDS = 10
+RANGES = {
+    "lenet5_keras": {"unk__44": "1..256"},
+    "yunet_dynamic": {"batch": "1..3", "height": "32..256/32", "width": "32..320/32"},
+    "minilm": {"batch_size": "1..8", "sequence_length": "1..256"},
+}
+
+
+def as_tensor(output):
+    """onnxruntime gives a ZipMap as a list of dictionaries, and nncc as its tensor."""
+    maps = isinstance(output, list)
+    return np.array([list(row.values()) for row in output], np.float32) if maps else output
+
+
+def test_every_model_in_the_folder_is_tested():
+    assert sorted(json.loads((models_folder() / "manifest.json").read_text())) == MODELS.split()
+
+
+@pytest.mark.parametrize("name", MODELS.split())
+def test_a_model_builds_quickly_and_matches_onnxruntime(name, tmp_path):
+    path, inputs = real_model(name)
+    shapes = {port: array.shape for port, array in inputs.items()}
+    start = time.process_time()  # which other work on the machine does not lengthen
+    nncc.build(path, tmp_path / "project", shapes=shapes)
+    seconds = time.process_time() - start
+    with nncc.load(tmp_path / "project", "cpu") as session:
+        got, precision = session.run(inputs), session.plan.precision
+    want = {port: as_tensor(output) for port, output in onnxruntime_run(path, inputs).items()}
+    assert {port: a.dtype for port, a in got.items()} == {port: a.dtype for port, a in want.items()}
+    assert_close(got, want, precision)
+    assert seconds < BUILD_SECONDS
+
+
+@pytest.mark.parametrize("name", ["kws_fp32", "kws_int8_qdq", "kws_int8_qoperator"])
+def test_keyword_spotters_match_before_their_softmax_saturates(name):
+    path, inputs = real_model(name)
+    model = onnx.load(path)
+    [logits] = [node.input[0] for node in model.graph.node if node.op_type.endswith("Softmax")]
+    model.graph.output.add(name=logits)
+    assert len(np.unique(assert_matches_onnxruntime(model, inputs)[logits])) > 2
+
+
+@pytest.mark.parametrize("name", ["kws_int8_qdq", "kws_int8_qoperator"])
+def test_quantised_weights_stay_8_bit(name, tmp_path):
+    path, _ = real_model(name)
+    levels = [t for t in onnx.load(path).graph.initializer if t.data_type == onnx.TensorProto.INT8]
+    buffers = [b for b in compile_to(tmp_path / "project", path).buffers if b.space == "weights"]
+    narrow = sum(buffer.bytes for buffer in buffers if buffer.dtype == "int8")
+    assert narrow >= sum(np.prod(tensor.dims) for tensor in levels if len(tensor.dims) > 1)
+    assert sum(buffer.bytes for buffer in buffers) < 1.1 * narrow
+
+
+def test_a_digit_classifier_keeps_its_accuracy(tmp_path):
+    digits = np.load(models_folder() / "mnist_1000.npz")
+    images = np.pad(digits["images"][:256].reshape(-1, 28, 28), ((0, 0), (2, 2), (2, 2))) / 255
+    compile_to(tmp_path / "project", real_model("lenet5_keras")[0], dims=RANGES["lenet5_keras"])
+    with nncc.load(tmp_path / "project", "cpu") as session:
+        [scores] = session.run({"keras_tensor": images[..., None].astype(np.float32)}).values()
+    assert np.mean(scores.argmax(axis=1) == digits["labels"][:256]) > 0.95
+
+
+def test_a_model_that_names_no_opset_is_refused(tmp_path):
+    with pytest.raises(NnccError, match="opset"):
+        compile_to(tmp_path / "project", models_folder() / "no_opset_pytorch02.onnx")
+
+
+def path_of(name):
+    return minilm_path() if name == "minilm" else real_model(name)[0]
+
+
+def sentences(batch, length):
+    """Random tokens. All but the first sentence end in padding."""
+    random = np.random.default_rng([batch, length])
+    lengths = np.array([length, *random.integers(1, length + 1, batch - 1)])
+    mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
+    tokens = random.integers(1000, 30000, (batch, length)) * mask
+    return {"input_ids": tokens, "attention_mask": mask, "token_type_ids": 0 * mask}
+
+
+def digits(batch):
+    return real_model("lenet5_keras", keras_tensor=(batch, 32, 32, 1))[1]
+
+
+def pictures(batch, height, width):
+    return real_model("yunet_dynamic", input=(batch, 3, height, width))[1]
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "sizes"),
+    [
+        ("lenet5_keras", digits, [(1,), (256,), (2,), (37,), (129,)]),
+        (
+            "yunet_dynamic",
+            pictures,
+            [(1, 32, 32), (3, 256, 320), (2, 96, 160), (1, 224, 32), (3, 32, 288)],
+        ),
+        ("minilm", sentences, [(1, 1), (8, 256), (3, 17), (8, 2), (2, 65)]),
+    ],
+    ids=list(RANGES),
+)
+def test_one_build_serves_a_range_of_shapes(name, make, sizes, tmp_path):
+    compile_to(tmp_path / "project", path_of(name), dims=RANGES[name])
+    with nncc.load(tmp_path / "project", "cpu") as session:
+        for size in sizes:
+            assert_close(session.run(make(*size)), onnxruntime_run(path_of(name), make(*size)))
+
+
+@pytest.mark.parametrize("name", RANGES)
+def test_every_shape_is_a_formula_over_the_inputs_dimensions(name):
+    options = parse_options(dims=RANGES[name])
+    model = loader.prepare(loader.read_model(path_of(name))[0], options)
+    program = lower(loader.to_model(model, options), load_plugins())
+    tensors = [program.named[output] for node in model.graph.node for output in node.output]
+    assert all(isinstance(tensor, Tensor) for tensor in tensors)
+    symbols = algebra.symbols(*(size for tensor in tensors for size in tensor.shape))
+    assert {program.dimensions[symbol].name for symbol in symbols} == set(RANGES[name])
