@@ -115,11 +115,7 @@ def Mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
 def BitShift(x: Value, count: Value, *, direction: str) -> Value:
     if direction not in ("LEFT", "RIGHT"):
         raise ValueError(f"the direction cannot be {direction}")
-    # C leaves a shift by the width or more undefined. In ONNX, it leaves only the sign.
-    safe = count & (8 * x.dtype.itemsize - 1)
-    keeps_sign = direction == "RIGHT" and x.dtype.kind == "i"
-    beyond = where(x < 0, -1, scalar.literal(0, x.dtype)) if keeps_sign else 0
-    return where(equal(safe, count), scalar.apply(f"shift_{direction.lower()}", x, safe), beyond)
+    return scalar.apply(f"shift_{direction.lower()}", x, count)
 
 
 @op
