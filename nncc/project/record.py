@@ -18,7 +18,7 @@ MODEL = "reference/model.onnx"
 PLUGINS = "reference/plugins"
 _OPTIONS = "reference/options.json"
 _TUNING = "reference/tuning.json"
-_INLINE_ELEMENTS = 64 << 20  # A larger model has external data, written a tensor at a time.
+_INLINE_ELEMENTS = 4 << 20  # A larger model has external data, written a tensor at a time.
 
 
 def record_files(prepared: ModelProto, options: Options) -> dict[str, Iterable[Chunk]]:

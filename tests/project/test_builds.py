@@ -57,6 +57,9 @@ def test_make_with_nvcc(project, nvcc):
     flags = [f"NVCC={nvcc}", f"LDFLAGS=-L{nvcc.parents[1] / 'lib'}"]
     run("make", *flags, "ARCHS=sm_87 90", cwd=project)
     assert not re.search("libcu|libnv", run("ldd", project / "build" / "net_selftest"))
+    assert not re.search(
+        r"__cxa|__gxx|_Z", run("nm", "--undefined-only", project / "build/model.o")
+    )
     default = re.findall(r"code=(\w+)", run("make", "-n", *flags, "build/model.o", cwd=project))
     assert default[:3] == ["sm_80", "sm_87", "sm_90"]
     assert default[-1] == default[-2].replace("sm", "compute")
@@ -81,7 +84,7 @@ def test_cmake_links_two_models_and_relinks(project, tmp_path):
         "    : net_selftest(a, 0) != NET_OK; }\n"
     )
     (tmp_path / "CMakeLists.txt").write_text(
-        "cmake_minimum_required(VERSION 3.18)\nproject(firmware C CXX)\n"
+        "cmake_minimum_required(VERSION 3.18)\nproject(firmware C)\n"
         f'add_subdirectory("{project.name}")\nadd_subdirectory(other)\n'
         "add_executable(firmware main.c)\n"
         "target_link_libraries(firmware PRIVATE nncc::net nncc::other)\n"
