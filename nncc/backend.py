@@ -62,7 +62,7 @@ class Prepared(BackendRep):
             prepared = loader.prepare(loader.read_model(self.model)[0], options)
             directory = Path(self._folder.name) / "project"
             write_project(compile_model(loader.to_model(prepared, options), options), directory)
-            self._built = key, Session(directory, self.backend)
+            self._built = key, Session(directory, self.backend, runs=1)
         return self._built[1]
 
 

@@ -193,7 +193,7 @@ def run(
     from nncc import arrays, console, session
 
     given = arrays.read_npz(inputs)
-    with console.progress_bar(), session.load(directory, backend) as model:
+    with console.progress_bar(), session.Session(directory, backend, runs=1) as model:
         results = model.run(given)
     arrays.write_npz(outputs, results)
     rows = [(name, array.dtype, arrays.shown(array.shape)) for name, array in results.items()]

@@ -19,10 +19,13 @@ log = logging.getLogger(__name__)
 
 
 class Session:
-    """A project, compiled and loaded. With state, each run continues from the last."""
+    """A project, compiled and loaded. With state, each run continues from the last.
 
-    def __init__(self, directory: str | Path, backend: str = "auto") -> None:
-        self.directory = Path(directory)
+    `runs` is a guess at their number: for a few, the cpu back end spends less time optimising.
+    """
+
+    def __init__(self, directory: str | Path, backend: str = "auto", runs: int = 200) -> None:
+        self.directory, self._runs = Path(directory), runs
         self.plan = read_manifest(directory)
         self.backend = backends.choose(backend, self.plan)
         self._noted: set[str] = set()
@@ -64,7 +67,9 @@ class Session:
     def _open(self) -> Device:
         path = self.directory / "weights.bin"
         read_weights(path, self.plan)
-        return backends.open_device(self.backend, self.directory, self.plan, path.read_bytes())
+        return backends.open_device(
+            self.backend, self.directory, self.plan, path.read_bytes(), self._runs
+        )
 
     def _blame_a_launch(self, bound: Bound) -> None:
         """A failed run does not say where it failed, but single launches do."""

@@ -19,7 +19,7 @@ from nncc.backends.toolchain import find_nvcc, gpu_capability
 from nncc.errors import ToolchainError
 from nncc.options import parse_options
 from nncc.project.files import write_project
-from nncc.session import load
+from nncc.session import Session
 from nncc.tools.compare import TOLERANCES, compare
 from nncc.tools.referee import after_rounding, quantisation_step
 
@@ -103,7 +103,7 @@ def compile_and_run(model: Model, inputs: Arrays, **options) -> dict[str, np.nda
         options["shapes"] = {name: np.shape(array) for name, array in inputs.items()}
     with tempfile.TemporaryDirectory() as folder:
         compile_to(Path(folder) / "project", model, **options)
-        with load(Path(folder) / "project", "cpu") as session:
+        with Session(Path(folder) / "project", "cpu", runs=1) as session:
             return session.run(inputs)
 
 

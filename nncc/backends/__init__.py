@@ -32,6 +32,11 @@ def choose(name: str, plan: Plan) -> str:
     return candidate
 
 
-def open_device(backend: str, directory: Path, plan: Plan, weights_file: bytes) -> Device:
+def open_device(
+    backend: str, directory: Path, plan: Plan, weights_file: bytes, runs: int = 1
+) -> Device:
+    """`runs` is a guess at how many will follow, which says how long compiling may take."""
+    if backend == "cpu":
+        return cpu.open_device(directory, plan, weights_file, runs)
     device: Device = _BACKENDS[backend].open_device(directory, plan, weights_file)
     return device

@@ -10,19 +10,19 @@ from nncc.backends.toolchain import find_cxx
 from nncc.plan import Plan
 
 _FLAGS = ["-std=c++14", "-fno-strict-aliasing", "-DNNCC_CPU", "-Iruntime/cpu", "-pipe"]
-# Below this much work in a run, optimising takes longer than it saves.
-_FEW_OPERATIONS = 200_000
 
 
 def require(plan: Plan) -> None:
     find_cxx()
 
 
-def open_device(directory: Path, plan: Plan, weights_file: bytes, reverse: bool = False) -> Harness:
-    return Harness(build(directory, plan), plan, weights_file, reverse=reverse)
+def open_device(
+    directory: Path, plan: Plan, weights_file: bytes, runs: int = 1, reverse: bool = False
+) -> Harness:
+    return Harness(build(directory, plan, runs), plan, weights_file, reverse=reverse)
 
 
-def build(directory: Path, plan: Plan) -> Path:
+def build(directory: Path, plan: Plan, runs: int = 1) -> Path:
     """The server and the stand-in are the same for every project, so they are compiled once."""
     compiler = [*find_cxx(), *_FLAGS]
     stand_in = sorted(directory.glob("runtime/cpu/*"))
@@ -32,10 +32,16 @@ def build(directory: Path, plan: Plan) -> Path:
         str(compiled([*compiler, "-O2", "-c", source], directory, reads))
         for source, reads in shared.items()
     ]
-    work = sum(launch.operations + launch.bytes for launch in plan.launches)
-    command = [*compiler, "-O2" if work > _FEW_OPERATIONS else "-O0", f"-iquote{SERVER.parent}"]
-    command += [*_quick_linker(), *objects, "-x", "c++", "-", "-pthread"]
+    command = [*compiler, _optimisation(plan, runs), f"-iquote{SERVER.parent}", *_quick_linker()]
+    command += [*objects, "-x", "c++", "-", "-pthread"]
     return compiled(command, directory, project_sources(directory), model_source(plan))
+
+
+def _optimisation(plan: Plan, runs: int) -> str:
+    """Optimising costs time for each kernel, which only a kernel with much to do wins back."""
+    kernels = len({launch.kernel for launch in plan.launches})
+    work = runs * sum(launch.operations + launch.bytes for launch in plan.launches)
+    return "-O0" if work < 1e6 * kernels else "-O1" if work < 3e7 * kernels else "-O2"
 
 
 @cache
