@@ -18,6 +18,7 @@ enum Command : int64_t {
 };
 
 // Followed by `bytes` of payload, except for read_region, where they are the reply's.
+// For the commands that time, `offset` is the number of samples.
 struct Request {
   Command command;
   int64_t index, offset, bytes;
@@ -111,7 +112,9 @@ std::vector<char> serve(const Request& request, std::vector<char>& data) {
   const auto run_all = [] { return harness::run(regions.data(), dims.data(), stream); };
   const auto replay_all = [] { return harness::replay(stream); };
   switch (request.command) {
-    case create: check(harness::create(data.data(), data.size(), regions.back(), sizes.back())); break;
+    case create:
+      check(harness::create(data.data(), data.size(), regions.back(), sizes.back()));
+      break;
     case write_region:
       check(cudaMemcpyAsync(place(), data.data(), data.size(), cudaMemcpyHostToDevice, stream));
       break;
@@ -128,7 +131,9 @@ std::vector<char> serve(const Request& request, std::vector<char>& data) {
       dims.assign(values, values + data.size() / sizeof *values);
       break;
     }
-    case launch: check(harness::run_launch(request.index, regions.data(), dims.data(), stream)); break;
+    case launch:
+      check(harness::run_launch(request.index, regions.data(), dims.data(), stream));
+      break;
     case run: check(run_all()); break;
     case capture: check(harness::capture(regions.data(), dims.data())); break;
     case replay: check(replay_all()); break;
