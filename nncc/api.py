@@ -135,7 +135,7 @@ def _compile(prepared: ModelProto, options: Options) -> tuple[Plan, Compiled, tu
         if len({(port.dtype, port.shape) for port in ends}) > 1:
             kinds = [f'"{port.name}" is {port.dtype} {shown(port.shape)}' for port in ends]
             raise NnccError(f"--state needs two tensors alike, but {' and '.join(kinds)}")
-    return with_layout_hash(plan, compiled.sources), compiled, model.notes
+    return with_layout_hash(plan, compiled.sources), compiled, (*model.notes, *compiled.notes)
 
 
 def _frames(

@@ -6,6 +6,7 @@ min and max. Equal forms are one object, so `==` means "provably equal" and neve
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -105,17 +106,10 @@ class Expr:
         return least, most
 
     def __add__(self, other: Dim) -> Dim:
-        return total([self, other]) if isinstance(other, Dim) else NotImplemented
+        return _add(self, other) if isinstance(other, Dim) else NotImplemented
 
     def __mul__(self, other: Dim) -> Dim:
-        if not isinstance(other, Dim):
-            return NotImplemented
-        products: dict[Monomial, int] = {}
-        for a, x in self.terms:
-            for b, y in terms(other):
-                monomial = tuple(sorted(a + b, key=lambda atom: atom.key)) if a and b else a + b
-                products[monomial] = products.get(monomial, 0) + x * y
-        return from_terms(products)
+        return _multiply(self, other) if isinstance(other, Dim) else NotImplemented
 
     __radd__, __rmul__ = __add__, __mul__
 
@@ -208,7 +202,7 @@ def clamp(dim: Dim, lowest: Dim, highest: Dim) -> Dim:
 
 def at_most(a: Dim, b: Dim) -> bool:
     """Whether a <= b is provable. False means "not known"."""
-    return _nonnegative(b - a, 10)
+    return high(a) <= low(b) or (low(a) <= high(b) and _nonnegative(b - a, 10))
 
 
 def flatten(index: Sequence[Dim], shape: Sequence[Dim]) -> Dim:
@@ -266,6 +260,20 @@ OPERATORS: dict[str, Callable[[Dim, Dim], Dim]] = {
 }
 
 
+@lru_cache(maxsize=1 << 14)
+def _add(a: Expr, b: Dim) -> Dim:
+    return total([a, b])
+
+
+@lru_cache(maxsize=1 << 14)
+def _multiply(a: Expr, b: Dim) -> Dim:
+    products: dict[Monomial, int] = {}
+    for (x, i), (y, j) in itertools.product(a.terms, terms(b)):
+        monomial = tuple(sorted(x + y, key=lambda atom: atom.key)) if x and y else x + y
+        products[monomial] = products.get(monomial, 0) + i * j
+    return from_terms(products)
+
+
 def _divide_rest(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     if isinstance(divisor, int) and (quotient := low(x) // divisor) == high(x) // divisor:
         return quotient, x - quotient * divisor
@@ -289,13 +297,15 @@ def _is_digit(x: Dim, base: Dim) -> bool:
     return at_most(0, x) and at_most(x, base - 1)
 
 
+@lru_cache(maxsize=1 << 14)
 def _split(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     """x as whole * divisor + rest, taking the terms that the divisor's leading term divides."""
     lead, scale = max(terms(divisor), key=lambda term: len(term[0]))
     whole: dict[Monomial, int] = {}
     for monomial, coefficient in terms(x):
-        if (coefficient % scale == 0 or not monomial) and Counter(lead) <= Counter(monomial):
-            whole[tuple((Counter(monomial) - Counter(lead)).elements())] = coefficient // scale
+        rest = tuple((Counter(monomial) - Counter(lead)).elements()) if lead else monomial
+        if (coefficient % scale == 0 or not monomial) and len(rest) + len(lead) == len(monomial):
+            whole[rest] = coefficient // scale
     quotient = from_terms(whole)
     return quotient, x - quotient * divisor
 

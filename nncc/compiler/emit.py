@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,7 @@ class Emitter:
         )
         steps = [self.step(step, signature, work) for step in work.steps]
         call = self.call(work.call, signature) if work.call else None
+        ends = [signature.size(end) for end in accumulate(work.shares)]
         counts = {
             text: signature.pointer(counters[symbol])
             for symbol, text in list(signature.names.items())
@@ -65,6 +67,7 @@ class Emitter:
             steps=steps,
             call=call,
             counts=counts,
+            ends=ends,
             parameters=[self.declaration(x, signature) for x in arguments],
             model=self.model,
             name=UNNAMED,

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from nncc.compiler import algebra, scalar
 from nncc.compiler.algebra import Shape, Symbol
@@ -16,7 +17,7 @@ from nncc.compiler.calls import Kernel, Recurrence, Result
 from nncc.compiler.graph import Node
 from nncc.compiler.lower import Program
 from nncc.compiler.numerics import is_byte
-from nncc.compiler.products import arrange, product_in, volume
+from nncc.compiler.products import Form, arrange, product_in, volume
 from nncc.compiler.rewrite import expand
 from nncc.compiler.scalar import Apply, Literal, Load, Product, Reduce, Test, Value
 from nncc.compiler.tensor import Input, Map, Tensor, copy
@@ -36,7 +37,13 @@ class Stage:
     nodes: tuple[Node, ...]
     call: Recurrence | Kernel | None = None
 
-    @property
+    @cached_property
+    def form(self) -> Form | None:
+        """Its contraction, if it is one with an epilogue."""
+        product = None if self.call else product_in(self.bodies[0])
+        return None if product is None else arrange(product, self.targets[0].axes)
+
+    @cached_property
     def sources(self) -> list[Tensor]:
         given = self.call.inputs if isinstance(self.call, Kernel) else ()
         return list(dict.fromkeys([*given, *(x.tensor for x in scalar.loads(*self.bodies))]))
@@ -55,15 +62,16 @@ def fuse(program: Program) -> Fused:
     users = Counter(source for tensor in readers for source in _sources(tensor))
     users.update(wanted)
     # An output's layout and type are the caller's, so nothing else should have to read it.
-    outputs = [x if isinstance(x, Map | Result) and users[x] == 1 else copy(x) for x in wanted]
-    outputs[len(program.outputs) :] = program.counters.values()
+    alone = {x for x in wanted if isinstance(x, Map | Result) and users[x] == 1}
+    outputs = [x if x in alone else copy(x) for _, x in program.outputs]
+    outputs += program.counters.values()
     fuser = _Fuser(_reachable(outputs), set(outputs))
     return Fused(fuser.run(), tuple(outputs), fuser.placed)
 
 
 @dataclass(frozen=True)
 class _Traits:
-    latest: int = 0  # the serial of the last contraction that it depends on
+    latest: tuple[int, int] = (0, 0)  # depth and serial of the deepest contraction behind it
     epilogue: bool = False  # it is that contraction, or follows it element for element
     statistic: bool = False  # it is a reduction, or follows one element for element
     decodes: bool = False  # it only unpacks constants or an 8-bit input
@@ -120,12 +128,12 @@ class _Fuser:
 
     def describe(self, tensor: Tensor) -> _Traits:
         sources = {source: self.traits.get(source, _Traits()) for source in _sources(tensor)}
-        latest = max((traits.latest for traits in sources.values()), default=0)
+        latest = max((traits.latest for traits in sources.values()), default=(0, 0))
         if not isinstance(tensor, Map):
             raw = tensor.known or (isinstance(tensor, Input) and is_byte(tensor.dtype))
             return _Traits(latest, decodes=raw)
         if product_in(tensor.body) is not None:
-            return _Traits(tensor.serial, epilogue=True)
+            return _Traits((latest[0] + 1, tensor.serial), epilogue=True)
         if any(isinstance(x, Reduce) for x in scalar.walk(tensor.body)):
             return _Traits(latest, statistic=True)
         alike = {s: traits for s, traits in sources.items() if s.size == tensor.size}
@@ -133,7 +141,7 @@ class _Fuser:
         follows = all(x.tensor in alike and alike[x.tensor].epilogue for x in recent)
         return _Traits(
             latest,
-            epilogue=latest > 0 and follows and not any(x.children for x in recent),
+            epilogue=any(latest) and follows and not any(x.children for x in recent),
             statistic=any(traits.statistic for traits in alike.values()),
             decodes=all(traits.decodes for traits in sources.values()),
         )

@@ -7,7 +7,7 @@ what makes convolutions channels-last; everything else follows what it reads.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from nncc.compiler import algebra, scalar
@@ -15,7 +15,7 @@ from nncc.compiler.algebra import Dim, Shape, Symbol
 from nncc.compiler.calls import Kernel
 from nncc.compiler.fuse import Fused, Stage
 from nncc.compiler.numerics import FLOAT16, FLOAT32, DType
-from nncc.compiler.products import Form, arrange, product_in, volume
+from nncc.compiler.products import Form, volume
 from nncc.compiler.scalar import Load, Product, Value
 from nncc.compiler.tensor import Constant, Input, Tensor
 
@@ -80,18 +80,17 @@ def main_load(*values: Value) -> Load | None:
     return max(moving, key=lambda load: load.tensor.capacity, default=None)
 
 
-def choose_layouts(fused: Fused, halve: bool) -> Layouts:
+def choose_layouts(fused: Fused, attention: Container[Stage], halve: bool) -> Layouts:
     """With `halve`, the floats that enter and leave contractions are stored in 16 bits."""
 
     def whole(tensor: Tensor) -> Tensor:
         return whole(fused.placed[tensor][0]) if tensor in fused.placed else tensor
 
-    forms = {stage: form for stage in fused.stages if (form := form_of(stage))}
     wishes: dict[Tensor, set[int]] = defaultdict(set)
-    for form in forms.values():
+    for form in (stage.form for stage in fused.stages if stage.form and stage not in attention):
         for load in scalar.loads(form.left, form.right) if form.columns else ():
             wishes[whole(load.tensor)].update(_depth_axis(load, form))
-    fixed, narrow = set(fused.outputs), set()
+    fixed, narrow = set(fused.outputs), set[Tensor]()
     for stage in fused.stages:
         fixed.update(stage.targets if stage.call else ())
         fixed.update(stage.call.inputs if isinstance(stage.call, Kernel) else ())
@@ -110,7 +109,7 @@ def choose_layouts(fused: Fused, halve: bool) -> Layouts:
                 storage.buffer, storage.dtype, storage.order, storage.strides, start
             )
         elif tensor not in layouts and tensor not in fixed:
-            [last] = wish if len(wish := wishes[tensor]) == 1 else [_natural(stage, forms, layouts)]
+            [last] = wish if len(wish := wishes[tensor]) == 1 else [_natural(stage, layouts)]
             halved = halve and tensor.dtype == FLOAT32 and tensor in narrow
             layouts[tensor] = store(tensor, FLOAT16 if halved else tensor.dtype, last)
         return layouts[tensor]
@@ -120,11 +119,6 @@ def choose_layouts(fused: Fused, halve: bool) -> Layouts:
     return layouts
 
 
-def form_of(stage: Stage) -> Form | None:
-    product = None if stage.call else product_in(stage.bodies[0])
-    return None if product is None else arrange(product, stage.targets[0].axes)
-
-
 def _depth_axis(load: Load, form: Form) -> list[int]:
     used = [algebra.symbols(i) for i in load.index]
     moving = {*form.rows, *form.columns}
@@ -132,9 +126,9 @@ def _depth_axis(load: Load, form: Form) -> list[int]:
     return axes if len(axes) == 1 else []
 
 
-def _natural(stage: Stage, forms: dict[Stage, Form], layouts: Layouts) -> int:
+def _natural(stage: Stage, layouts: Layouts) -> int:
     """The axis along which the stage's kernel writes neighbours."""
-    axes, form = stage.targets[0].axes, forms.get(stage)
+    axes, form = stage.targets[0].axes, stage.form
     if form and form.columns:
         columns = [algebra.symbols(form.splits[axis]).intersection(form.columns) for axis in axes]
         return max(range(len(axes)), key=lambda n: (algebra.high(volume(columns[n])), n))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from nncc.compiler.attention import find_attention
 from nncc.compiler.fuse import fuse
 from nncc.compiler.graph import Array, Model
 from nncc.compiler.layout import choose_layouts
@@ -19,6 +20,7 @@ from nncc.compiler.steps import Job
 from nncc.compiler.target import target_for
 from nncc.options import Options
 from nncc.plan import Plan
+from nncc.tuning import read_tuning
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Compiled:
     plan: Plan
     sources: Mapping[str, str]  # by their paths in the project
     weights: Mapping[str, Array]  # by their buffers' identifiers
+    notes: Sequence[str] = ()
+    choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # that tuning can change
 
 
 def compile_model(model: Model, options: Options) -> Compiled:
@@ -33,9 +37,11 @@ def compile_model(model: Model, options: Options) -> Compiled:
     target = target_for(options)
     program = lower(model, load_plugins(options.plugins))
     fused = fuse(program)
-    layouts = choose_layouts(fused, halve=options.precision == "fp16")
-    works = select(fused, Job(target, layouts), counted=bool(program.counters))
+    attention = find_attention(fused)
+    layouts = choose_layouts(fused, attention, halve=options.precision == "fp16")
+    job = Job(target, layouts, read_tuning(options.tuning))
+    works = select(fused, attention, job, counted=bool(program.counters))
     planner = Planner(program, fused, layouts, options)
     plan = planner.plan(works)
     weights = {name: np.ascontiguousarray(x.array) for name, x in planner.weights.items()}
-    return Compiled(plan, planner.emitter.sources(), weights)
+    return Compiled(plan, planner.emitter.sources(), weights, program.notes, job.choices)

@@ -1,30 +1,56 @@
-"""Chooses a kernel for each stage."""
+"""Chooses a kernel for each stage, and lets small independent ones share a launch."""
 
 from __future__ import annotations
 
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 
+from nncc.compiler.algebra import ceil_div, high, total
+from nncc.compiler.attention import Attention
 from nncc.compiler.calls import Kernel
 from nncc.compiler.fuse import Fused, Stage
+from nncc.compiler.kernels.attention import attention
 from nncc.compiler.kernels.contraction import is_tiled, take_apart
 from nncc.compiler.kernels.rows import rows
 from nncc.compiler.kernels.sequences import recurrence, whole_model
 from nncc.compiler.kernels.winograd import convolution
-from nncc.compiler.layout import form_of
 from nncc.compiler.steps import Job, Work
+from nncc.compiler.tensor import Tensor
+
+LOOKAHEAD = 12  # stages that may be pulled forward, which lengthens their results' lives
+MOST_ABREAST = 4
 
 
-def select(fused: Fused, job: Job, counted: bool) -> list[Work]:
-    """`counted` says that the data decides some size, which a single launch could not wait for."""
-    whole = None if counted else whole_model(fused, job)
-    if whole:
+def select(fused: Fused, heads: Mapping[Stage, Attention], job: Job, counted: bool) -> list[Work]:
+    """`counted` says that the data decides some size, which no launch can know in advance."""
+    if whole := None if counted else whole_model(fused, job):
         return [
             _explained(replace(whole, reason="direct: the model is small enough for one launch"))
         ]
-    return [_explained(work) for stage in fused.stages for work in _launches(stage, job)]
+    chosen: dict[Stage, list[Work]] = {}
+    for stage, found in heads.items():
+        if not counted and (work := attention(found, take_apart(stage, job), job)):
+            chosen |= {stage: [work], **{absorbed: [] for absorbed in found.absorbed}}
+    waiting, works = deque(fused.stages), []
+    while waiting:
+        first = waiting.popleft()
+        launches = chosen[first] if first in chosen else _launches(first, job)
+        for stage in () if counted else list(_ready(first, waiting, fused)):
+            if len(launches) == 1 and _is_small(launches[0], job):
+                if stage not in chosen:
+                    chosen[stage] = _launches(stage, job, beside=launches[0])
+                if len(chosen[stage]) == 1 and (
+                    both := _abreast(launches[0], chosen[stage][0], job)
+                ):
+                    launches = [both]
+                    waiting.remove(stage)
+        works += launches
+    return works
 
 
-def _launches(stage: Stage, job: Job) -> list[Work]:
+def _launches(stage: Stage, job: Job, beside: Work | None = None) -> list[Work]:
     if isinstance(call := stage.call, Kernel):
         shape = call.blocks, call.threads, 0, call.shared_bytes
         return [Work("custom", (), stage.targets, stage.nodes, *shape, call=call)]
@@ -32,15 +58,60 @@ def _launches(stage: Stage, job: Job) -> list[Work]:
         return [recurrence(stage, job)]
     if stage.targets[0].size == 0:
         return []
-    form = form_of(stage)
-    if form and is_tiled(parts := take_apart(stage, form, job)):
-        return convolution(parts, job)
-    return [
-        replace(rows(stage, job), reason="direct: too few filters in a group, or outputs, to tile")
-    ]
+    if stage.form and is_tiled(parts := take_apart(stage, job)):
+        return list(map(_explained, convolution(parts, job, beside)))
+    reason = "direct: too few filters in a group, or outputs, to tile"
+    return [_explained(replace(rows(stage, job), reason=reason))]
 
 
 def _explained(work: Work) -> Work:
     """Only a convolution needs a word on Winograd."""
     convolves = any("Conv" in node.operator for node in work.nodes)
     return work if convolves or work.kind.startswith("winograd") else replace(work, reason="")
+
+
+def _ready(first: Stage, waiting: deque[Stage], fused: Fused) -> Iterator[Stage]:
+    """The next stages that read nothing that `first`, or a stage between, is yet to write."""
+    unwritten: set[Tensor] = set()
+    for stage in (first, *islice(waiting, LOOKAHEAD)):
+        if stage is not first and unwritten.isdisjoint(stage.sources):
+            yield stage
+        for tensor in stage.targets:
+            unwritten.add(tensor)
+            while tensor in fused.placed:
+                unwritten.add(tensor := fused.placed[tensor][0])
+
+
+def _is_small(work: Work, job: Job) -> bool:
+    """Whether it leaves the GPU room for another, and its blocks could have other neighbours."""
+    plain = work.kind == "contraction" or (work.kind in ("map", "reduce") and not work.shared_bytes)
+    return (
+        plain and len(work.steps) < MOST_ABREAST and high(work.blocks) <= 2 * job.target.processors
+    )
+
+
+def _abreast(a: Work, b: Work, job: Job) -> Work | None:
+    """One launch whose blocks are those of both."""
+    tiled = [work for work in (a, b) if work.kind == "contraction"]
+    if not _is_small(b, job) or a.cluster != b.cluster or len({w.threads for w in tiled}) > 1:
+        return None
+    lead = (tiled or [a])[0]
+    blocks = [
+        count
+        if step.template != "rows"
+        else ceil_div(step.sizes["rows"], lead.threads // step.settings["team"])
+        for work in (a, b)
+        for step, count in zip(work.steps, work.shares or [work.blocks], strict=True)
+    ]
+    return replace(
+        lead,
+        steps=a.steps + b.steps,
+        targets=a.targets + b.targets,
+        nodes=tuple(dict.fromkeys(a.nodes + b.nodes)),
+        blocks=total(blocks),
+        shares=tuple(blocks),
+        operations=a.operations + b.operations,
+        shared_bytes=max(a.shared_bytes, b.shared_bytes),
+        tile="; ".join(dict.fromkeys(filter(None, (*a.tile.split("; "), b.tile)))),
+        reason="; ".join(dict.fromkeys(filter(None, (*a.reason.split("; "), b.reason)))),
+    )

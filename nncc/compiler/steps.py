@@ -61,6 +61,7 @@ class Work:
     operations: int
     shared_bytes: int = 0
     cluster: int = 1
+    shares: tuple[Dim, ...] = ()  # the blocks of each step, when the steps run side by side
     resident: Mapping[Tensor, int] = field(default_factory=dict)  # offsets in shared memory
     call: Kernel | None = None  # hand-written, in place of steps
     tile: str = ""
@@ -73,13 +74,14 @@ class Job:
 
     target: Target
     layouts: Layouts
+    tuning: Mapping[str, str] = field(default_factory=dict)  # measured answers to questions
     packer: Packer = field(default_factory=Packer)
     choices: dict[str, list[str]] = field(default_factory=dict)  # what `nncc tune` can measure
 
     def pick(self, question: str, ranking: Sequence[T]) -> T:
         """The answer that was measured to be best, or else the first."""
         self.choices[question] = [str(answer) for answer in ranking]
-        measured = self.target.tuning.get(question)
+        measured = self.tuning.get(question)
         return next((answer for answer in ranking if str(answer) == measured), ranking[0])
 
 

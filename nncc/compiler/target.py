@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 from nncc.options import Options, Precision, Winograd
 
@@ -23,7 +21,6 @@ class Target:
     strong_tf32: bool
     precision: Precision = "fp32"
     winograd: Winograd = "auto"
-    tuning: Mapping[str, Any] = field(default_factory=dict)  # measured choices, by problem
 
     @property
     def tensor_cores(self) -> bool:

@@ -8,13 +8,13 @@ from nncc.compiler import algebra, scalar
 from nncc.compiler.algebra import Dim, Symbol, ceil_div, high
 from nncc.compiler.fuse import Stage
 from nncc.compiler.kernels import tiles
-from nncc.compiler.kernels.tiles import Math, Problem, Tile
+from nncc.compiler.kernels.tiles import LAUNCH_TIME, Choice, Math, Problem
 from nncc.compiler.layout import main_load
 from nncc.compiler.numerics import C_TYPES, FLOAT16, FLOAT32, DType, computed_as, is_float
 from nncc.compiler.pack import is_offline, is_quantised
 from nncc.compiler.products import Form, product_in, volume
-from nncc.compiler.rewrite import rewrite, spread, substitute
-from nncc.compiler.scalar import Apply, Load, Value, Variable
+from nncc.compiler.rewrite import expand, spread, substitute
+from nncc.compiler.scalar import Apply, Lane, Load, Value, Variable
 from nncc.compiler.steps import Function, Job, Step, Work, given, lanes, parameter, vector_width
 from nncc.compiler.tensor import Constant
 
@@ -31,12 +31,18 @@ class Contraction:
     place: Value  # the element that it writes
     element: DType  # in shared memory
 
+    def finished(self, lane: Lane) -> Value:
+        """The epilogue, for a template that hands over the bare product."""
+        total = given("sum", self.sum.dtype, lane) + self.bias
+        return expand(self.epilogue, {self.sum: total})
 
-def take_apart(stage: Stage, form: Form, job: Job) -> Contraction:
-    [target], [body] = stage.targets, stage.bodies
+
+def take_apart(stage: Stage, job: Job) -> Contraction:
+    [target], [body], form = stage.targets, stage.bodies, stage.form
     product = product_in(body)
+    assert form is not None and product is not None
     total = Variable(form.left.dtype, "sum", (scalar.variable("sum", 2).dim,))
-    epilogue = substitute(rewrite(body, lambda x: total if x is product else None), form.splits)
+    epilogue = substitute(expand(body, {product: total}), form.splits)
     place = substitute(target.at(*target.index), form.splits)
     written = place if isinstance(place, Load) else None
     form = replace(
@@ -58,29 +64,36 @@ def is_tiled(parts: Contraction) -> bool:
     return wide and not vector and high(volume(parts.form.columns)) >= 4
 
 
-def choose(parts: Contraction, job: Job, exact: bool = False) -> tuple[float, Problem, Tile]:
-    """The estimated microseconds, the arithmetic and the tile. `exact` rules out plain TF32."""
-    form, target = parts.form, job.target
-    sizes = [high(volume(axes)) for axes in (form.batch, form.rows, form.columns)]
+def arithmetics(parts: Contraction, job: Job, exact: bool = False) -> list[Math]:
+    """The ways to multiply that keep the precision asked for. `exact` rules out plain TF32."""
+    plain, target = tiles.plain(C_TYPES[parts.element.name], parts.element.itemsize), job.target
+    if not target.tensor_cores or parts.element not in (FLOAT16, FLOAT32):
+        return [plain]
+    if parts.element == FLOAT16 or (target.precision == "tf32" and not exact):
+        return [tiles.F16 if parts.element == FLOAT16 else tiles.TF32]
+    return [plain, tiles.SPLIT_TF32] if target.strong_tf32 else [plain]
+
+
+def choose(parts: Contraction, job: Job, beside: Work | None = None, exact: bool = False) -> Choice:
+    """The likely fastest tile. One that could share the launch `beside` saves a launch's time."""
+    form = parts.form
+    batch, rows, columns = (high(volume(axes)) for axes in (form.batch, form.rows, form.columns))
     depth = high(ceil_div(volume(form.depth), 16 // parts.element.itemsize))
-    ways = [tiles.plain(C_TYPES[parts.element.name], parts.element.itemsize)]
-    if target.tensor_cores and parts.element == FLOAT16:
-        ways = [tiles.F16]
-    elif target.tensor_cores and parts.element == FLOAT32:
-        if target.precision == "tf32" and not exact:
-            ways = [tiles.TF32]
-        elif target.strong_tf32:
-            ways.append(tiles.SPLIT_TF32)
+    problems = [Problem(batch, rows, columns, depth, way) for way in arithmetics(parts, job, exact)]
 
-    def best(math: Math) -> tuple[float, Problem, Tile]:
-        problem = Problem(sizes[0], sizes[1], sizes[2], depth, math)
-        tile = job.pick(str(problem), tiles.ranked(problem, target))
-        return tiles.estimate(problem, tile, target.processors), problem, tile
+    def time(choice: Choice) -> float:
+        shares = beside and (beside.threads, beside.cluster) == (
+            choice.tile.threads,
+            choice.tile.split,
+        )
+        return choice.time - (LAUNCH_TIME if shares else 0)
 
-    return min(map(best, ways), key=lambda choice: choice[0])
+    choices = [choice for problem in problems for choice in tiles.choices(problem, job.target)]
+    return job.pick(f"tile for {problems[0]}", sorted(choices, key=time))
 
 
-def contraction(parts: Contraction, job: Job, problem: Problem, tile: Tile) -> Work:
+def contraction(parts: Contraction, job: Job, choice: Choice) -> Work:
+    problem, tile = choice.problem, choice.tile
     form, steps = parts.form, tile.steps(problem)
     batch, rows, columns = map(volume, (form.batch, form.rows, form.columns))
     g, m, n = parameter("g", batch), parameter("m", rows), parameter("n", columns)
@@ -93,7 +106,8 @@ def contraction(parts: Contraction, job: Job, problem: Problem, tile: Tile) -> W
         x = scalar.where(scalar.holds(volume(form.depth) - 1 - deep.dim), x, 0)
         if scalar.loads(x) and is_offline(x, (g, n, deep)) and not is_quantised(x):
             x = job.packer.table(x, (g, n, deep), parts.element)
-        x = job.packer.pack(x, (g, n, deep), growth)
+        else:
+            x = job.packer.pack(x, (g, n, deep), growth)
         x = substitute(x, {deep: k.dim * chunk.extent + chunk.dim})
         return Function(x, chunk, parts.element, copies=True)
 
@@ -113,7 +127,7 @@ def contraction(parts: Contraction, job: Job, problem: Problem, tile: Tile) -> W
         functions["residual"] = Function(residual, lane, job.layouts[residual.tensor].dtype)
         handed[residual] = given("residual", residual.dtype, lane, convert=True)
     place = substitute(parts.place, outputs)
-    functions["finish"] = Function(rewrite(epilogue, handed.get), lane, target=place)
+    functions["finish"] = Function(expand(epilogue, handed), lane, target=place)
 
     settings = {
         "tile": tile,
@@ -134,7 +148,7 @@ def contraction(parts: Contraction, job: Job, problem: Problem, tile: Tile) -> W
         operations=2 * high(algebra.product([batch, rows, columns, volume(form.depth)])),
         shared_bytes=tile.shared_bytes(problem.math),
         cluster=tile.split,
-        tile=f"{tile}, {problem.math.name}",
+        tile=str(choice),
     )
 
 
@@ -159,6 +173,6 @@ def _fold(parts: Contraction) -> Contraction:
             elif operator not in ("add", "subtract"):
                 return parts
             bias = scalar.apply(operator, parts.bias, other)
-            epilogue = rewrite(parts.epilogue, lambda x: parts.sum if x is user else None)
+            epilogue = expand(parts.epilogue, {user: parts.sum})
             return _fold(replace(parts, form=form, bias=bias, epilogue=epilogue))
     return parts

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil
@@ -80,6 +79,18 @@ class Tile:
         )
 
 
+@dataclass(frozen=True)
+class Choice:
+    problem: Problem
+    tile: Tile
+    time: float  # estimated, in microseconds
+
+    def __str__(self) -> str:
+        return f"{self.tile}, {self.problem.math.name}"
+
+
+LAUNCH_TIME = 2.0  # the least that a launch with a load and a store adds to a run, in microseconds
+
 # Those that were measured, and then narrow and shallow ones for layers that none of them suits.
 SHAPES = [
     Tile(16, 16, 32, 1, 1, 8, 6),
@@ -141,25 +152,20 @@ def estimate(problem: Problem, tile: Tile, processors: int) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _ranked(problem: Problem, processors: int, shared_bytes: int, clusters: bool) -> list[Tile]:
-    def candidates() -> Iterator[Tile]:
-        for shape in SHAPES:
-            fragments = shape.rows * shape.columns // (256 * shape.warps_down * shape.warps_across)
-            if fragments > problem.math.fragments or shape.depth > max(4, problem.depth):
-                continue
-            for split in (1, 2, 4, 8) if clusters else (1,):
-                tile = replace(shape, split=split)
-                steps = tile.steps(problem)
-                tile = replace(tile, stages=min(tile.stages, steps))
-                while tile.shared_bytes(problem.math) > shared_bytes and tile.stages > 2:
-                    tile = replace(tile, stages=tile.stages - 1)
-                useful = split == 1 or (steps >= 2 and tile.blocks(problem) <= 2 * processors)
-                if useful and tile.shared_bytes(problem.math) <= shared_bytes:
-                    yield tile
-
-    return sorted(candidates(), key=lambda tile: estimate(problem, tile, processors))
-
-
-def ranked(problem: Problem, target: Target) -> list[Tile]:
-    """The tiles that fit the target, the likely fastest first."""
-    return _ranked(problem, target.processors, target.shared_bytes, target.clusters)
+def choices(problem: Problem, target: Target) -> list[Choice]:
+    """The tiles that fit the target."""
+    found = []
+    for shape in SHAPES:
+        fragments = shape.rows * shape.columns // (256 * shape.warps_down * shape.warps_across)
+        if fragments > problem.math.fragments or shape.depth > max(4, problem.depth):
+            continue
+        for split in (1, 2, 4, 8) if target.clusters else (1,):
+            tile = replace(shape, split=split)
+            steps = tile.steps(problem)
+            tile = replace(tile, stages=min(tile.stages, steps))
+            while tile.shared_bytes(problem.math) > target.shared_bytes and tile.stages > 2:
+                tile = replace(tile, stages=tile.stages - 1)
+            useful = split == 1 or (steps >= 2 and tile.blocks(problem) <= 2 * target.processors)
+            if useful and tile.shared_bytes(problem.math) <= target.shared_bytes:
+                found.append(Choice(problem, tile, estimate(problem, tile, target.processors)))
+    return found

@@ -10,12 +10,12 @@ from nncc.compiler.evaluate import tabulate
 from nncc.compiler.fuse import Stage
 from nncc.compiler.kernels.contraction import Contraction, choose, contraction, take_apart
 from nncc.compiler.kernels.cook_toom import Matrix, transform_weights, transforms
-from nncc.compiler.kernels.tiles import Problem, Tile
-from nncc.compiler.layout import form_of, store
+from nncc.compiler.kernels.tiles import LAUNCH_TIME, Choice
+from nncc.compiler.layout import store
 from nncc.compiler.numerics import FLOAT16, FLOAT32, FLOAT64
 from nncc.compiler.pack import is_offline, is_quantised
 from nncc.compiler.products import volume
-from nncc.compiler.rewrite import rewrite, spread, substitute
+from nncc.compiler.rewrite import spread, substitute
 from nncc.compiler.scalar import Lane, Value
 from nncc.compiler.steps import Function, Job, Step, Work, given, lanes, parameter, vector_width
 from nncc.compiler.tensor import Constant, Tensor
@@ -23,8 +23,8 @@ from nncc.compiler.tensor import Constant, Tensor
 THREADS = 128
 UNSUITED = "direct: Winograd needs float 3x3 weights at stride 1, undilated and in one group"
 
-# For the cost model, on an H200: the least time of a transform, and bytes per microsecond.
-TRANSFORM_TIME, CACHE_RATE, MEMORY_RATE = 2.0, 3e6, 4e6
+CACHE_RATE, MEMORY_RATE = 3e6, 4e6  # bytes per microsecond, on an H200
+MARGIN = 1.2  # Winograd costs memory and accuracy, so it must win by more than the model's error
 
 
 @dataclass(frozen=True)
@@ -49,26 +49,27 @@ class Sliding:
         ]
 
 
-def convolution(parts: Contraction, job: Job) -> list[Work]:
+def convolution(parts: Contraction, job: Job, beside: Work | None) -> list[Work]:
     """The launches of a tiled contraction, by the method that the options and the costs choose."""
-    time, problem, tile = choose(parts, job)
+    direct = choose(parts, job, beside)
     sliding, wanted = _sliding(parts), job.target.winograd
     if sliding is None or wanted == "off":
         reason = UNSUITED if sliding is None else "direct: --winograd off"
-        return [replace(contraction(parts, job, problem, tile), reason=reason)]
+        return [replace(contraction(parts, job, direct), reason=reason)]
     method, reason = str(wanted), f"--winograd {wanted}"
     if wanted == "auto":
-        times = {"direct": time + _weights_time(problem)}
+        times = {"direct": _with_weights(direct)}
         # Larger tiles multiply the rounding of reduced precision, so fp16 stops at F2.
         times |= {
             f"f{n}": _estimate(sliding, n, job) for n in (2, 4)[: 1 + (parts.element != FLOAT16)]
         }
-        ranking = sorted(times, key=times.__getitem__)
-        method = job.pick(f"method of {problem}", ranking)
+        ranking = sorted(times, key=lambda name: times[name] * (1 if name == "direct" else MARGIN))
+        method = job.pick(f"method of {direct.problem}", ranking)
         reason = "estimated " + ", ".join(f"{name} {us:.1f} us" for name, us in times.items())
+        reason += " (too close to call)" * (ranking[0] != min(times, key=times.__getitem__))
         reason = reason if method == ranking[0] else "measured by nncc tune"
     if method == "direct":
-        return [replace(contraction(parts, job, problem, tile), reason=f"direct: {reason}")]
+        return [replace(contraction(parts, job, direct), reason=f"direct: {reason}")]
     size = int(method[1])
     reason = f"Winograd F({size}x{size}, 3x3): {reason}"
     return [replace(work, reason=reason) for work in _winograd(sliding, size, job)]
@@ -92,26 +93,27 @@ def _sliding(parts: Contraction) -> Sliding | None:
     return Sliding(parts, positions, taps, coordinates, pixel)
 
 
-def _weights_time(problem: Problem) -> float:
-    return problem.batch * problem.columns * problem.depth * 16 / MEMORY_RATE
+def _with_weights(choice: Choice) -> float:
+    """The tiles were measured with warm caches; in a network, weights come from memory."""
+    problem = choice.problem
+    return choice.time + problem.batch * problem.columns * problem.depth * 16 / MEMORY_RATE
 
 
 def _estimate(sliding: Sliding, size: int, job: Job) -> float:
-    parts, v, _, m = _products(sliding, size, job)
-    time, problem, _ = _choose(parts, job)
+    parts, v, m = _products(sliding, size, job)
     images = (v.capacity + m.capacity) * (size / (size + 2)) ** 2 * parts.element.itemsize
     traffic = images + v.capacity * parts.element.itemsize + m.capacity * 4
     rate = CACHE_RATE * job.target.processors / 132
-    return time + _weights_time(problem) + 2 * TRANSFORM_TIME + traffic / rate
+    return _with_weights(_choose(parts, job)) + 2 * LAUNCH_TIME + traffic / rate
 
 
-def _choose(products: Contraction, job: Job) -> tuple[float, Problem, Tile]:
+def _choose(products: Contraction, job: Job) -> Choice:
     return choose(products, job, exact=True)  # on plain TF32, the transforms' error would be huge
 
 
 def _products(
     sliding: Sliding, size: int, job: Job, weights: Tensor | None = None
-) -> tuple[Contraction, Tensor, Tensor, Tensor]:
+) -> tuple[Contraction, Tensor, Tensor]:
     """M = V U for each point. Without the `weights`, it serves to estimate the time."""
     parts, points = sliding.parts, (size + 2) ** 2
     tiles, depth, width = map(volume, (sliding.tiles(size), sliding.channels, parts.form.columns))
@@ -121,10 +123,7 @@ def _products(
     job.layouts.update({v: store(v, parts.element), m: store(m, FLOAT32)})
     p, t, n = m.index
     body = scalar.dot([depth], lambda c: (v.at(p, t, c), u.at(p, n, c)))
-    stage = Stage((m,), (body,), parts.stage.nodes)
-    form = form_of(stage)
-    assert form is not None
-    return take_apart(stage, form, job), v, u, m
+    return take_apart(Stage((m,), (body,), parts.stage.nodes), job), v, m
 
 
 def _winograd(sliding: Sliding, size: int, job: Job) -> list[Work]:
@@ -132,7 +131,7 @@ def _winograd(sliding: Sliding, size: int, job: Job) -> list[Work]:
     width, depth = volume(form.columns), volume(sliding.channels)
     g = tabulate(form.right, (*sliding.taps, *form.columns, *sliding.channels), FLOAT64)
     data = transform_weights(g.reshape(3, 3, high(width), high(depth)), size, parts.element)
-    products, v, _, m = _products(sliding, size, job, Constant(data.shape, parts.sum.dtype, data))
+    products, v, m = _products(sliding, size, job, Constant(data.shape, parts.sum.dtype, data))
 
     tiles = sliding.tiles(size)
     tile = parameter("tile", volume(tiles))
@@ -178,12 +177,10 @@ def _winograd(sliding: Sliding, size: int, job: Job) -> list[Work]:
     read = Function(m.at(pixels(size + 2, sliding.coordinates)[2], tile.dim, c), lane, FLOAT32)
     place, inside, _ = pixels(size, sliding.positions)
     place |= spread(form.columns, c)
-    total = given("sum", v.dtype, lane) + parts.bias
-    epilogue = rewrite(parts.epilogue, lambda x: total if x is parts.sum else None)
-    epilogue = substitute(job.packer.pack(epilogue, (*form.rows, *form.columns)), place)
+    epilogue = substitute(job.packer.pack(parts.finished(lane), (*form.rows, *form.columns)), place)
     write = Function(epilogue, lane, target=substitute(parts.place, place), guard=inside)
     after = transform(
         "winograd_output", matrices.output, read, write, parts.stage.targets[0], width
     )
-    middle = contraction(products, job, *_choose(products, job)[1:])
+    middle = contraction(products, job, _choose(products, job))
     return [before, replace(middle, kind="winograd_product"), after]
