@@ -25,7 +25,7 @@ from nncc.plan import Dimension
 class Program:
     inputs: tuple[Input, ...]
     outputs: tuple[tuple[str, Tensor], ...]
-    named: Mapping[str, Any]  # every value of the main graph, by its ONNX name
+    named: Mapping[str, Any]  # the values of the graph, by its ONNX name
     dimensions: Mapping[Symbol, Dimension]  # those that the caller passes
     requirements: Mapping[tuple[Condition, ...], Node | None]
     counters: Mapping[Symbol, Tensor]
@@ -69,8 +69,14 @@ class Body:
     scope: _Scope
 
     def __call__(self, *inputs: Any) -> list[Any]:
-        values = ChainMap({}, self.scope.values)
-        return replace(self.scope, values=values).run(self.graph, inputs)
+        own: dict[str, Any] = {}
+        results = replace(self.scope, values=ChainMap(own, self.scope.values)).run(
+            self.graph, inputs
+        )
+        nested = self.scope.job.nested
+        if self.scope.caller is None:  # a name that occurs twice identifies nothing
+            nested.update({name: None if name in nested else x for name, x in own.items()})
+        return results
 
 
 @dataclass
@@ -78,6 +84,7 @@ class _Job:
     model: Model
     registry: Registry
     nodes: int = 0
+    nested: dict[str, Any] = field(default_factory=dict)  # the values of branches and loops
     constants: dict[Graph, dict[str, Constant]] = field(default_factory=dict)
 
 
@@ -183,7 +190,7 @@ def _lower(model: Model, registry: Registry) -> Program:
             raise NnccError(f'the output "{name}" is not a tensor')
     dimensions = {symbol: dimension for dimension, symbol in symbols.items()}
     found = state.requirements, state.counters, state.notes
-    return Program(inputs, outputs, scope.values, dimensions, *found)
+    return Program(inputs, outputs, {**scope.job.nested, **scope.values}, dimensions, *found)
 
 
 def _unify(program: Program) -> dict[int | Dimension, int | Dimension]:

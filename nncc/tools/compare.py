@@ -28,8 +28,7 @@ def compare(got: Array, want: Array, tolerance: float, step: float = 0) -> Compa
     if is_float(got.dtype) or is_float(want.dtype):
         if 2 in (got.dtype.itemsize, want.dtype.itemsize):
             tolerance = max(tolerance, TOLERANCES["fp16"])
-        saturates = got.dtype == np.float16 and want.dtype != np.float16
-        errors = _relative_errors(got, want, step, _FLOAT16_MAX if saturates else np.inf)
+        errors = _relative_errors(got, saturated(want, got.dtype), step)
     else:
         # Unsigned subtraction is exact where float64 would round a large int64.
         high, low = np.maximum(got, want), np.minimum(got, want)
@@ -45,9 +44,15 @@ def compare(got: Array, want: Array, tolerance: float, step: float = 0) -> Compa
     )
 
 
-def _relative_errors(got: Array, want: Array, step: float, limit: float) -> Array:
+def saturated(want: Array, stored: np.dtype) -> Array:
+    """Kernels clamp a float32 that they store as float16."""
+    narrowed = stored == np.float16 != want.dtype
+    return want.clip(-_FLOAT16_MAX, _FLOAT16_MAX) if narrowed else want
+
+
+def _relative_errors(got: Array, want: Array, step: float) -> Array:
     with np.errstate(all="ignore"):
-        got, want = (array.astype(np.float64).clip(-limit, limit) for array in (got, want))
+        got, want = got.astype(np.float64), want.astype(np.float64)
         finite = want[np.isfinite(want)]
         rms = np.sqrt(np.square(finite).sum() / max(finite.size, 1))
         excess = np.abs(got - want) - step

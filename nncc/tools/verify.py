@@ -30,6 +30,7 @@ from nncc.manifest import read_manifest
 from nncc.plan import Launch, Plan
 from nncc.project.weights import HEADER, MAGIC, read_weights, with_header
 from nncc.tools import Progress, silent
+from nncc.tools.compare import saturated
 from nncc.tools.referee import Referee
 from nncc.tools.reports import remember
 
@@ -234,10 +235,11 @@ def _step(
                 got, memory = read_view(device, plan, view, with_counts(device, plan, dims))
                 want = wanted[view.name]
                 verdicts[view.name] = verdict = referee.judge(view.name, got, want)
-                # Later launches then answer neither for this fault nor for a flipped rounding.
-                if (verdict.problem or view.name in referee.rounded) and got.shape == want.shape:
-                    with np.errstate(all="ignore"):
-                        got[...] = want
+                # Later launches then answer only for themselves: not for this fault, a flipped
+                # rounding, or the drift of reduced precision, which the whole run answers for.
+                drifts = view.name in referee.rounded or plan.precision != "fp32"
+                if (verdict.problem or drifts) and got.shape == want.shape:
+                    got[...] = saturated(want, got.dtype)
                     device.write(buffer_of(plan, view.buffer), memoryview(memory))
             for name, got in results.items():
                 if name not in verdicts or not verdicts[name].problem:

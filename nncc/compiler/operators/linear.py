@@ -1,6 +1,5 @@
 """Matrix products."""
 
-from nncc.compiler import context
 from nncc.compiler.functions import matmul
 from nncc.compiler.registry import op
 from nncc.compiler.tensor import Tensor
@@ -23,12 +22,16 @@ def Gemm(
     transB: int = 0,
     broadcast: int = 1,
 ) -> Tensor:
-    if (a.rank, b.rank) != (2, 2):
-        raise ValueError(f"Gemm takes matrices, not {a} and {b}")
-    y = matmul(a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b)
+    if b.rank != 2:
+        raise ValueError(f"Gemm multiplies by a matrix, not by {b}")
+    if transA and a.rank > 1:
+        a = a.transpose(*range(a.rank - 2), a.rank - 1, a.rank - 2)
+    y = matmul(a, b.transpose(1, 0) if transB else b)
     y = y if alpha == 1 else y * alpha
     if c is None or beta == 0:
         return y
-    if context.broadcast(y.shape, c.shape)[:-2]:
+    if c.rank > y.rank or any(
+        m == 1 != n for m, n in zip(y.shape[::-1], c.shape[::-1], strict=False)
+    ):
         raise ValueError(f"cannot add {c} to {y}")
     return y + (c if beta == 1 else c * beta)
