@@ -30,6 +30,9 @@ MODELS = """blazeface g1_policy godot_sb3_policy gtcrn_denoise kws_fp32 kws_int8
     squeezenet_fp16 style_candy superres_espcn ultraface_rfb320 vittrack wine_sklearn_mlp
     yolox_nano yunet_dynamic"""
 BUILD_SECONDS = 10
+CONSTANTS = {"silero_vad": {"sr": 16000}}  # the rate decides which input length is valid
+# onnxruntime's Sigmoid adds 0.5 last, so however small its result, the error is that of a 1.
+SIGMOID_ERROR = float(np.finfo(np.float32).eps)
 RANGES = {
     "lenet5_keras": {"unk__44": "1..256"},
     "yunet_dynamic": {"batch": "1..3", "height": "32..256/32", "width": "32..320/32"},
@@ -50,12 +53,17 @@ def test_every_model_in_the_folder_is_tested():
 @pytest.mark.parametrize("name", MODELS.split())
 def test_a_model_builds_quickly_and_matches_onnxruntime(name, tmp_path):
     path, inputs = real_model(name)
-    shapes = {port: array.shape for port, array in inputs.items()}
-    start = time.process_time()  # which other work on the machine does not lengthen
-    nncc.build(path, tmp_path / "project", shapes=shapes)
-    seconds = time.process_time() - start
+    constants = CONSTANTS.get(name, {})
+    shapes = {port: array.shape for port, array in inputs.items() if port not in constants}
+    wall, processor = time.perf_counter(), time.process_time()
+    nncc.build(path, tmp_path / "project", shapes=shapes, constants=constants)
+    # Other work on the machine lengthens the first clock, and BLAS's threads the second.
+    seconds = min(time.perf_counter() - wall, time.process_time() - processor)
     with nncc.load(tmp_path / "project", "cpu") as session:
-        got, precision = session.run(inputs), session.plan.precision
+        got, precision = (
+            session.run({port: inputs[port] for port in shapes}),
+            session.plan.precision,
+        )
     want = {port: as_tensor(output) for port, output in onnxruntime_run(path, inputs).items()}
     assert {port: a.dtype for port, a in got.items()} == {port: a.dtype for port, a in want.items()}
     assert_close(got, want, precision)
@@ -79,6 +87,10 @@ def test_quantised_weights_stay_8_bit(name, tmp_path):
     narrow = sum(buffer.bytes for buffer in buffers if buffer.dtype == "int8")
     assert narrow >= sum(np.prod(tensor.dims) for tensor in levels if len(tensor.dims) > 1)
     assert sum(buffer.bytes for buffer in buffers) < 1.1 * narrow
+
+
+def test_a_branch_on_an_input_needs_no_constant():
+    assert_matches_onnxruntime(*real_model("silero_vad"))
 
 
 def test_a_digit_classifier_keeps_its_accuracy(tmp_path):
@@ -133,7 +145,8 @@ def test_one_build_serves_a_range_of_shapes(name, make, sizes, tmp_path):
     compile_to(tmp_path / "project", path_of(name), dims=RANGES[name])
     with nncc.load(tmp_path / "project", "cpu") as session:
         for size in sizes:
-            assert_close(session.run(make(*size)), onnxruntime_run(path_of(name), make(*size)))
+            got, want = session.run(make(*size)), onnxruntime_run(path_of(name), make(*size))
+            assert_close(got, want, step=SIGMOID_ERROR)
 
 
 @pytest.mark.parametrize("name", RANGES)

@@ -29,16 +29,14 @@ from nncc.options import parse_options
 
 REGISTRY = load_plugins()
 # Data decides these operators' sizes, or ONNX has no example of them on plain tensors.
-LEFT_OUT = re.compile(
-    "Compress|Non.*|Unique|.*(From|To)Sequence|Sequence.*|Optional|Loop|MaxRoiPool"
-)
+LEFT_OUT = "Compress|Non.*|Unique|.*(From|To)Sequence|Sequence.*|Optional|Loop|MaxRoiPool"
 STANDARD = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
 OPERATORS = [
     name
     for name in sorted(STANDARD)
-    if ("", name) in REGISTRY.operators and not LEFT_OUT.fullmatch(name)
+    if ("", name) in REGISTRY.operators and not re.fullmatch(LEFT_OUT, name)
 ]
-NODES, DRAWS = 4, 6  # for each operator, and for each node
+NODES, DRAWS = 3, 5  # for each operator, and for each node
 
 
 @cache

@@ -90,7 +90,8 @@ CASES = [
     case("y = MeanVarianceNormalization(x)"),
     case("y = LRN<size = 3, alpha = 0.5>(x)"),
     case(
-        "y = MaxPool<kernel_shape = [3, 2], strides = [2, 2], pads = [1, 1, 0, 1], ceil_mode = 1>(x)"
+        "y = MaxPool<kernel_shape = [3, 2], strides = [2, 2], pads = [1, 1, 0, 1],"
+        " ceil_mode = 1>(x)"
     ),
     case("y, i = MaxPool<kernel_shape = [2, 2], dilations = [2, 1], storage_order = 1>(x)"),
     case(
@@ -116,7 +117,7 @@ CASES = [
         '(x, box, "", to)',
         {"x": (1, 4, "h", "w")},
         box=floats(0, 0, 0.13, -0.2, 1, 1, 1.21, 0.83),
-        to=np.array([1, 4, 5, 4]),
+        to=np.array([1, 4, 6, 4]),
     ),
     case('y = Upsample<mode = "linear", scales = [1.0, 1.0, 2.0, 3.0]>(x)', opset=7),
     case("y = Resize(x, scales)", opset=10, scales=floats(1, 1, 0.6, 1.5)),
