@@ -13,6 +13,8 @@ from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Constant, Tensor, compute, constant, elementwise
 
+WRITERS = 1 << 16  # the largest table of who writes where that a sparse scatter adds to the weights
+
 
 @op
 def Gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
@@ -112,7 +114,9 @@ def scatter(x: Tensor, depth: int, slots: Tensor, updates: Tensor, reduction: st
         counts = scatter(full(sizes, 1, wide), depth, slots, full([slots.size], 1, wide), "add")
         return elementwise(_mean, totals, counts.reshape(*sizes, *[1] * len(rest))).cast(x.dtype)
     if reduction == "none" and slots.known and not algebra.symbols(*sizes):
-        return _overlay(x, [algebra.high(size) for size in sizes], slots.array.ravel(), updates)
+        fused = _overlay(x, [algebra.high(size) for size in sizes], slots.array.ravel(), updates)
+        if fused is not None:
+            return fused
     return scatter_rows(x, slots.reshape(slots.size), updates, reduction)
 
 
@@ -120,7 +124,7 @@ def _mean(total: Value, count: Value) -> Value:
     return (total if is_float(total.dtype) else total - Mod(total, count)) / count
 
 
-def _overlay(x: Tensor, sizes: list[int], slots: Array, updates: Tensor) -> Tensor:
+def _overlay(x: Tensor, sizes: list[int], slots: Array, updates: Tensor) -> Tensor | None:
     """With constant slots, each element knows where it comes from, so the scatter fuses."""
     depth, targets = len(sizes), np.stack(np.unravel_index(slots, sizes), axis=1)
     corner, box = targets.min(axis=0).tolist(), (np.ptp(targets, axis=0) + 1).tolist()
@@ -130,6 +134,8 @@ def _overlay(x: Tensor, sizes: list[int], slots: Array, updates: Tensor) -> Tens
         return compute(
             x.shape, lambda *i: block.padded([a - shifts[n] for n, a in enumerate(i)], x.at(*i))
         )
+    if np.prod(sizes) > max(WRITERS, 4 * len(slots)):
+        return None
     latest = np.full(np.prod(sizes), -1, np.int32)
     np.maximum.at(latest, slots, np.arange(len(slots), dtype=np.int32))
     writers = constant(latest.reshape(sizes))
