@@ -5,9 +5,11 @@ Each command imports what it needs, so that `nncc --help` does not wait for NumP
 
 import logging
 import sys
+from collections.abc import Callable
 from dataclasses import asdict
+from inspect import signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -238,6 +240,42 @@ def bench(
     console.show_benchmark(result)
     if json:
         reports.write_json(json, asdict(result))
+
+
+def _with_build_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads the signature, so this puts build's options in place of a `**options`."""
+    *own, _ = signature(command).parameters.values()
+    others = ("model", "directory", "check", "force")
+    shared = [p for p in signature(build).parameters.values() if p.name not in others]
+    vars(command)["__signature__"] = signature(command).replace(parameters=own + shared)
+    return command
+
+
+@app.command()
+@_with_build_options
+def tune(
+    model: Model,
+    file: Annotated[Path, Option("-o", metavar="FILE", help="Where to write the choices.")],
+    **options: Any,
+) -> None:
+    """Measure tiles and Winograd on this GPU, for later builds that need none.
+
+    Give it the options of the build. With --tuning it starts from that file, and adds to it.
+
+    \b
+      nncc tune resnet18.onnx -o orin.json --precision fp16 --arch sm_87
+      nncc build resnet18.onnx -o resnet --precision fp16 --arch sm_87 --tuning orin.json
+    """
+    from nncc import console
+    from nncc.options import parse_options
+    from nncc.tools import tune
+
+    with console.progress_bar() as progress:
+        result = tune.tune(model, file, parse_options(model, **options), progress=progress)
+    print(
+        f"wrote {file}: {len(result.answers)} choices; a run takes {result.after_us:.1f} us "
+        f"on {result.device}, and took {result.before_us:.1f}"
+    )
 
 
 @app.command("eval")

@@ -30,18 +30,22 @@ class Compiled:
     weights: Mapping[str, Array]  # by their buffers' identifiers
     notes: Sequence[str] = ()
     choices: Mapping[str, Sequence[str]] = field(default_factory=dict)  # that tuning can change
+    questions: Sequence[Sequence[str]] = ()  # for each launch, the choices that shaped it
 
 
-def compile_model(model: Model, options: Options) -> Compiled:
+def compile_model(
+    model: Model, options: Options, tuning: Mapping[str, str] | None = None
+) -> Compiled:
     sys.setrecursionlimit(max(sys.getrecursionlimit(), 10_000))  # a fused expression can be deep
     target = target_for(options)
     program = lower(model, load_plugins(options.plugins))
     fused = fuse(program)
     attention = find_attention(fused)
     layouts = choose_layouts(fused, attention, halve=options.precision == "fp16")
-    job = Job(target, layouts, read_tuning(options.tuning))
+    job = Job(target, layouts, read_tuning(options.tuning) if tuning is None else tuning)
     works = select(fused, attention, job, counted=bool(program.counters))
     planner = Planner(program, fused, layouts, options)
     plan = planner.plan(works)
     weights = {name: np.ascontiguousarray(x.array) for name, x in planner.weights.items()}
-    return Compiled(plan, planner.emitter.sources(), weights, program.notes, job.choices)
+    questions = [work.questions for work in works]
+    return Compiled(plan, planner.emitter.sources(), weights, program.notes, job.choices, questions)

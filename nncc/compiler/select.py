@@ -59,9 +59,18 @@ def _launches(stage: Stage, job: Job, beside: Work | None = None) -> list[Work]:
     if stage.targets[0].size == 0:
         return []
     if stage.form and is_tiled(parts := take_apart(stage, job)):
-        return list(map(_explained, convolution(parts, job, beside)))
+        job.asked.clear()
+        works = convolution(parts, job, beside)
+        return [_explained(_attributed(work, job.asked)) for work in works]
     reason = "direct: too few filters in a group, or outputs, to tile"
     return [_explained(replace(rows(stage, job), reason=reason))]
+
+
+def _attributed(work: Work, asked: list[str]) -> Work:
+    """Every method's estimate asks for a tile: direct's is first, and Winograd asks again last."""
+    tiles = [question for question in asked if question.startswith("tile")]
+    used = {"contraction": tiles[:1], "winograd_product": tiles[-1:]}.get(work.kind, [])
+    return replace(work, questions=(*used, *(q for q in asked if q not in tiles)))
 
 
 def _explained(work: Work) -> Work:
@@ -111,6 +120,7 @@ def _abreast(a: Work, b: Work, job: Job) -> Work | None:
         blocks=total(blocks),
         shares=tuple(blocks),
         operations=a.operations + b.operations,
+        questions=a.questions + b.questions,
         shared_bytes=max(a.shared_bytes, b.shared_bytes),
         tile="; ".join(dict.fromkeys(filter(None, (*a.tile.split("; "), b.tile)))),
         reason="; ".join(dict.fromkeys(filter(None, (*a.reason.split("; "), b.reason)))),

@@ -66,6 +66,7 @@ class Work:
     call: Kernel | None = None  # hand-written, in place of steps
     tile: str = ""
     reason: str = ""
+    questions: tuple[str, ...] = ()  # those whose answers shaped it
 
 
 @dataclass(frozen=True)
@@ -77,10 +78,12 @@ class Job:
     tuning: Mapping[str, str] = field(default_factory=dict)  # measured answers to questions
     packer: Packer = field(default_factory=Packer)
     choices: dict[str, list[str]] = field(default_factory=dict)  # what `nncc tune` can measure
+    asked: list[str] = field(default_factory=list)
 
     def pick(self, question: str, ranking: Sequence[T]) -> T:
         """The answer that was measured to be best, or else the first."""
         self.choices[question] = [str(answer) for answer in ranking]
+        self.asked.append(question)
         measured = self.tuning.get(question)
         return next((answer for answer in ranking if str(answer) == measured), ranking[0])
 

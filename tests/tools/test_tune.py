@@ -1,0 +1,207 @@
+import json
+
+import onnx
+import pytest
+from support import assert_close, graph_model, needs_gpu, needs_nvcc, normal, onnxruntime_run
+
+import nncc
+from nncc.backends import toolchain
+from nncc.compiler.pipeline import compile_model
+from nncc.loader import prepare, to_model
+from nncc.manifest import read_manifest
+from nncc.options import parse_options
+from nncc.session import Session
+from nncc.tools import tune
+from nncc.tools.bench import Benchmark, Hardware, LaunchTiming, Timing
+from nncc.tuning import read_tuning, tuning_file
+
+SHAPE = (1, 16, 48, 48)  # too much work for one launch
+
+
+def network(seed=0):
+    weights = {"a": normal(32, 16, 3, 3, seed=seed) / 12, "b": normal(16, 32, 1, 1, seed=seed) / 6}
+    nodes = "t = Conv<pads = [1, 1, 1, 1]>(x, a)  u = Relu(t)  y = Conv(u, b)"
+    return graph_model(nodes, {"x": SHAPE}, initializers=weights)
+
+
+def compiled(model, answers, **options):
+    parsed = parse_options(**options)
+    return compile_model(to_model(prepare(model, parsed), parsed), parsed, answers)
+
+
+def timer_of(cost, whole=lambda plan, total: total):
+    """A timer for a made-up GPU, on which a launch takes `cost(launch)`."""
+
+    def timer(directory, runs, backend):
+        plan = read_manifest(directory)
+        launches = {launch.name: LaunchTiming(cost(launch), None) for launch in plan.launches}
+        total = whole(plan, sum(timing.median_us for timing in launches.values()))
+        run = Timing(total, total, runs)
+        return Benchmark(plan.name, "0", Hardware("Made-up", 0, 0), {}, run, run, launches)
+
+    return timer
+
+
+def files(directory):
+    paths = (path for path in directory.rglob("*") if path.is_file())
+    return {path.relative_to(directory): path.read_bytes() for path in paths}
+
+
+@pytest.fixture
+def model(tmp_path):
+    onnx.save(network(), tmp_path / "net.onnx")
+    return tmp_path / "net.onnx"
+
+
+@pytest.fixture
+def answers():
+    """Not the likeliest: F2 for the first layer, and every second-best tile."""
+    choices = compiled(network(), {}).choices
+    return {q: "f2" if q.startswith("method") else ranking[1] for q, ranking in choices.items()}
+
+
+def winograd_wins(launch):
+    return 1 if launch.kind.startswith("winograd") else 10
+
+
+def test_each_question_gets_its_own_fastest_answer(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(tune.CANDIDATES, "tile", 2)
+    [method] = (q for q in compiled(network(), {}).choices if q.startswith("method"))
+    f4 = compiled(network(), {method: "f4"})
+    _, (product, _), _, (last,) = f4.questions
+    fast = {"winograd_product": f4.choices[product][1], "contraction": f4.choices[last][0]}
+
+    def cost(launch):
+        slowness = 2 if "F(2x2" in launch.reason else 1
+        return (
+            winograd_wins(launch) * slowness * (0.9 if fast.get(launch.kind) == launch.tile else 1)
+        )
+
+    file, seen = tmp_path / "tuning.json", []
+    result = tune.tune(
+        model, file, parse_options(model), "cpu", timer_of(cost), lambda *step: seen.append(step)
+    )
+    wanted = {method: "f4", product: fast["winograd_product"], last: fast["contraction"]}
+    assert read_tuning(file) == result.answers == wanted
+    assert result.after_us == pytest.approx(11.9) and result.before_us > 15
+    assert seen[-1] == ("tiles", 2, 3) and json.loads(file.read_text())["device"] == "Made-up"
+
+
+def test_what_slows_the_whole_model_is_left_out(model, tmp_path, monkeypatch):
+    monkeypatch.setitem(tune.CANDIDATES, "tile", 0)
+    file, earlier = tmp_path / "tuning.json", {"tile for another model": "any"}
+    file.write_bytes(tuning_file(earlier, "Made-up"))
+    timer = timer_of(winograd_wins, whole=lambda plan, total: len(plan.launches))
+    result = tune.tune(model, file, parse_options(model, tuning=file), "cpu", timer)
+    assert read_tuning(file) == earlier and result.before_us == result.after_us == 2
+
+
+def test_a_candidate_that_changes_the_outputs_is_passed_over(model, tmp_path, monkeypatch, caplog):
+    class Faulty(Session):
+        def run(self, inputs):
+            wrong = any("F(4x4" in launch.reason for launch in self.plan.launches)
+            return {name: array + wrong for name, array in super().run(inputs).items()}
+
+    monkeypatch.setitem(tune.CANDIDATES, "tile", 0)
+    monkeypatch.setattr(tune, "Session", Faulty)
+    timer = timer_of(lambda launch: winograd_wins(launch) / (1 + ("F(4x4" in launch.reason)))
+    result = tune.tune(model, tmp_path / "tuning.json", parse_options(model), "cpu", timer)
+    assert list(result.answers.values()) == ["f2"] and '"y" changed' in caplog.text
+
+
+def test_layers_that_share_a_launch_share_its_time():
+    weights = {"a": normal(64, 256, 1, 1), "b": normal(48, 256, 1, 1)}
+    model = graph_model("y = Conv(x, a)  z = Conv(x, b)", {"x": (1, 256, 16, 16)}, "yz", weights)
+    [questions] = compiled(model, {}).questions
+    run = Timing(6, 6, 1)
+    times = Benchmark("", "0", Hardware("", 0, 0), {}, run, run, {"y": LaunchTiming(6, None)})
+    assert list(tune._costs([questions], times).values()) == [3, 3]
+
+
+def test_a_build_follows_the_file_and_can_be_repeated(model, answers, tmp_path, cli):
+    file, first, second = tmp_path / "tuning.json", tmp_path / "first", tmp_path / "second"
+    file.write_bytes(tuning_file(answers, "Made-up"))
+    for project in (first, second):
+        assert cli("build", model, "-o", project, "--tuning", file)[0] == 0
+    assert files(first) == files(second)
+    _, product, _, last = read_manifest(first).launches
+    assert "measured by nncc tune" in product.reason
+    assert {product.tile, last.tile} <= set(answers.values())
+    assert cli("build", model, "-o", first, "--tuning", file, "--check")[0] == 0
+    assert cli("build", model, "-o", first, "--check")[0] == 1
+
+    file.unlink()  # the project has its own copy
+    onnx.save(network(seed=1), tmp_path / "new.onnx")
+    status, _, err = cli("weights", tmp_path / "new.onnx", "--for", first, "-o", tmp_path / "w.bin")
+    assert status == 0, err
+    (tmp_path / "w.bin").replace(first / "weights.bin")
+    inputs = {"x": normal(*SHAPE)}
+    with Session(first, "cpu", runs=1) as session:
+        assert_close(session.run(inputs), onnxruntime_run(network(seed=1), inputs))
+
+
+def test_answers_that_the_target_cannot_run_are_ignored():
+    weights = {"w": normal(2048, 64)}
+    model = graph_model("y = MatMul(x, w)", {"x": (16, 2048)}, initializers=weights)
+    [(question, ranking)] = compiled(model, {}, archs=["sm_90"]).choices.items()
+    clustered = next(answer for answer in ranking if "split" in answer)
+    assert compiled(model, {question: clustered}, archs=["sm_90"]).plan.launches[0].cluster[0] > 1
+    untuned = compiled(model, {}, archs=["sm_87"])
+    assert question in untuned.choices
+    for answer in (clustered, "nonsense", 3, None):
+        assert compiled(model, {question: answer}, archs=["sm_87"]).sources == untuned.sources
+
+
+def test_a_file_from_a_windows_editor_is_read(answers, tmp_path):
+    file = tmp_path / "tuning.json"
+    file.write_bytes(b"\xef\xbb\xbf" + tuning_file(answers, "Made-up").replace(b"\n", b"\r\n"))
+    assert read_tuning(file) == answers
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (None, "cannot read the tuning file"),
+        (b"", "cannot read the tuning file"),
+        (b"\xff\x00\x80", "cannot read the tuning file"),
+        (b"[1]", "is not a tuning file"),
+        (b'{"format_version": 1, "choices": []}', "is not a tuning file"),
+        (b'{"format_version": 99, "choices": {}}', "upgrade nncc"),
+    ],
+)
+def test_a_bad_file_is_explained(model, tmp_path, cli, content, message):
+    file = tmp_path / "tuning.json"
+    if content is not None:
+        file.write_bytes(content)
+    for command in ("build", "tune"):
+        status, _, err = cli(command, model, "-o", tmp_path / "out", "--tuning", file)
+        assert status == 2 and message in err and str(file) in err
+        assert not (tmp_path / "out").exists()
+
+
+def test_without_a_gpu_the_status_is_3(model, tmp_path, cli, monkeypatch):
+    monkeypatch.setattr(toolchain, "gpu_capability", lambda: None)
+    status, out, err = cli("tune", model, "-o", tmp_path / "tuning.json", "--arch", "sm_87")
+    assert (status, out) == (3, "") and err.startswith("error: there is no NVIDIA GPU\n  hint: ")
+    assert not (tmp_path / "tuning.json").exists()
+    assert cli("tune", model, "-o", tmp_path / "missing" / "tuning.json")[0] == 2
+
+
+def test_the_command_takes_the_options_of_build(model, tmp_path, cli, monkeypatch):
+    real, timer = tune.tune, timer_of(winograd_wins)
+    monkeypatch.setitem(tune.CANDIDATES, "tile", 1)
+    monkeypatch.setattr(tune, "tune", lambda *given, progress: real(*given, "cpu", timer))
+    file = tmp_path / "tuning.json"
+    status, out, _ = cli("tune", model, "-o", file, "--winograd", "off", "--output", "u")
+    assert status == 0 and "a run takes 10.0 us on Made-up" in out
+    assert [question[:4] for question in read_tuning(file)] == ["tile"]
+
+
+@needs_gpu
+@needs_nvcc
+def test_tuning_on_the_gpu(model, tmp_path, cli):
+    file, arch = tmp_path / "tuning.json", f"sm_{toolchain.gpu_capability()}"
+    status, _, err = cli("tune", model, "-o", file, "--arch", arch)
+    assert status == 0 and "warning" not in err
+    nncc.build(model, tmp_path / "net", arch=[arch], tuning=file)
+    assert cli("verify", tmp_path / "net", "--backend", "cuda")[0] == 0
