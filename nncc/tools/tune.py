@@ -94,7 +94,8 @@ def tune(
         # A measured tile changes its method's estimate, which must not change the method.
         held = {q: best.choices[q][0] for q in best.costs if q.startswith("method")}
         held |= best.answers
-        rounds, trials = max(map(len, rankings.values()), default=0), []
+        rounds = max(map(len, rankings.values()), default=0)
+        trials: list[Trial] = []
         for rank in range(rounds):
             progress(f"{kind}s", rank, rounds + 1)
             candidates = {q: ranking[rank % len(ranking)] for q, ranking in rankings.items()}
