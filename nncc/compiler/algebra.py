@@ -246,8 +246,11 @@ def divide(x: Dim, divisor: Dim) -> tuple[Dim, Dim]:
     if isinstance(x, int) and isinstance(divisor, int):
         return divmod(x, divisor)
     whole, rest = _split(x, divisor)
-    if len(terms(divisor)) > 1 and not at_most(0, rest):
-        whole, rest = 0, x
+    if len(terms(divisor)) > 1:  # long division, which lowers the degree by one each time
+        for _ in range(max(len(monomial) for monomial, _ in terms(rest) or [((), 0)])):
+            more, rest = _split(rest, divisor)
+            whole += more
+        whole, rest = (whole, rest) if at_most(0, rest) else (0, x)
     quotient, remainder = _divide_rest(rest, divisor)
     return whole + quotient, remainder
 

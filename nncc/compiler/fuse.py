@@ -124,7 +124,8 @@ class _Fuser:
                     group.definitions[load] = tensor.inlined(load.index)
                     group.members.append(tensor)
                     self.record(group.definitions[load], use)
-        return tuple(map(_close, reversed(self.groups)))
+        filled = [group for group in self.groups if group.call or group.targets[0].capacity]
+        return tuple(map(_close, reversed(filled)))
 
     def describe(self, tensor: Tensor) -> _Traits:
         sources = {source: self.traits.get(source, _Traits()) for source in _sources(tensor)}

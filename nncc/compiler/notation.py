@@ -32,7 +32,9 @@ class _Notation:
     def sum(self, dim: Dim) -> str:
         ordered = sorted(terms(dim), key=lambda term: (term[1] < 0, not term[0], -abs(term[1])))
         text = " ".join(f"{'-' if k < 0 else '+'} {self.term(m, abs(k))}" for m, k in ordered)
-        return text.removeprefix("+ ") if text.startswith("+") else "-" + text[2:] if text else "0"
+        if text.startswith("-"):  # Python would negate the first factor, and then divide
+            return "-" + text[2:] if "/" not in text and "%" not in text else "0 " + text
+        return text.removeprefix("+ ") or "0"
 
     def term(self, monomial: tuple[Atom, ...], coefficient: int) -> str:
         factors = []
@@ -50,6 +52,9 @@ class _Notation:
     def call(self, call: Call) -> str:
         left, right = self.sum(call.left), self.sum(call.right)
         in_c = self.division == "/"
+        if isinstance(size := only_atom(call.left), Symbol) and call.operator == "//":
+            left = self.name(size) or size.name  # a scaled symbol is a quotient already
+            right = self.sum(call.right * size.scale)
         if call.operator in ("min", "max"):
             return f"{call.operator}{'imum' * in_c}({left}, {right})"
         if in_c and not at_most(0, call.left):  # C rounds towards zero

@@ -56,8 +56,6 @@ def _launches(stage: Stage, job: Job, beside: Work | None = None) -> list[Work]:
         return [Work("custom", (), stage.targets, stage.nodes, *shape, call=call)]
     if call:
         return [recurrence(stage, job)]
-    if stage.targets[0].size == 0:
-        return []
     if stage.form and is_tiled(parts := take_apart(stage, job)):
         job.asked.clear()
         works = convolution(parts, job, beside)

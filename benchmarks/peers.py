@@ -1,0 +1,85 @@
+"""What nncc is measured against. Each peer becomes a function that enqueues one run."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.fx.experimental.optimization import fuse
+
+Run = Callable[[], torch.Tensor]
+
+
+def export(net: nn.Module, x: torch.Tensor, path: Path) -> Path:
+    names = {"input_names": ["input"], "output_names": ["output"]}
+    torch.onnx.export(net, (x,), path, external_data=False, verbose=False, **names)
+    return path
+
+
+def peers(
+    net: nn.Module, x: torch.Tensor, precision: str, folder: Path
+) -> Iterator[tuple[str, Callable[[], Run]]]:
+    """Each peer's name, and how to prepare it. A peer may come in several variants."""
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    dtype = torch.float16 if precision == "fp16" else torch.float32
+    has_norms = any(isinstance(layer, nn.BatchNorm2d) for layer in net.modules())
+    net = (fuse(net) if has_norms else copy.deepcopy(net)).to(dtype)
+    x = x.to(dtype) if x.is_floating_point() else x
+    # Without tensor cores, cuDNN is often faster on planes, so fp32 gets both layouts.
+    layouts = [torch.channels_last] * (x.dim() == 4)
+    layouts += [torch.preserve_format] * (precision == "fp32" or not layouts)
+    for layout in layouts:
+        placed = copy.deepcopy(net).cuda().to(memory_format=layout)
+        given = x.to("cuda", memory_format=layout)
+        yield "PyTorch", partial(_eager, placed, given)
+        if x.dim() == 4:
+            yield "PyTorch", partial(_fused_cudnn, placed, given)
+        yield "torch.compile", partial(_inductor, placed, given)
+    if find_spec("tensorrt"):
+        yield "TensorRT", partial(_tensorrt, net, x, folder / "tensorrt.onnx")
+
+
+def _eager(net: nn.Module, x: torch.Tensor) -> Run:
+    return partial(net, x)
+
+
+def _fused_cudnn(net: nn.Module, x: torch.Tensor) -> Run:
+    """cuDNN's kernels for convolution, bias, residual and ReLU in one."""
+    return partial(torch.jit.optimize_for_inference(torch.jit.trace(net, x)), x)
+
+
+def _inductor(net: nn.Module, x: torch.Tensor) -> Run:
+    torch.compiler.reset()  # or it would recompile for dynamic shapes, and at last give up
+    options = {"freezing": True, "max_autotune": len(x) == 1}
+    return partial(torch.compile(copy.deepcopy(net), dynamic=False, options=options), x)
+
+
+def _tensorrt(net: nn.Module, x: torch.Tensor, path: Path) -> Run:
+    """For TensorRT 10 and later. The network is strongly typed: the file gives the precision."""
+    import tensorrt as trt
+
+    logger = trt.Logger(trt.Logger.ERROR)
+    builder, runtime = trt.Builder(logger), trt.Runtime(logger)
+    graph = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(graph, logger)
+    if not parser.parse_from_file(str(export(net, x, path))):
+        raise RuntimeError(parser.get_error(0))
+    settings = builder.create_builder_config()
+    settings.clear_flag(trt.BuilderFlag.TF32)
+    engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(graph, settings))
+    context, x = engine.create_execution_context(), x.cuda()
+    dtype = next(net.parameters()).dtype
+    y = torch.empty(tuple(engine.get_tensor_shape("output")), dtype=dtype, device="cuda")
+    context.set_tensor_address("input", x.data_ptr())
+    context.set_tensor_address("output", y.data_ptr())
+
+    def run(kept_alive: object = (logger, runtime, engine, x)) -> torch.Tensor:
+        if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
+            raise RuntimeError("TensorRT could not enqueue")
+        return y
+
+    return run
