@@ -306,6 +306,13 @@ def test_half_precision_statistics_do_not_overflow():
     assert_close(compile_and_run(model, inputs)["y"], np.sign(inputs["x"]))
 
 
+@pytest.mark.parametrize("axes", [[0], [1], [2], [0, 2]])
+def test_a_half_precision_mean_survives_a_sum_that_would_overflow(axes):
+    inputs = {"x": np.full((100, 90, 110), 1000, np.float16)}
+    model = graph_model("y = ReduceMean(x, axes)", inputs, (), {"axes": np.array(axes)})
+    assert (compile_and_run(model, inputs)["y"] == 1000).all()
+
+
 def test_a_batch_first_layout_is_the_transpose_of_the_usual_one():
     x, weights = normal(3, 2, 5), {"w": normal(2, 18, 5), "r": normal(2, 18, 6)}
 
