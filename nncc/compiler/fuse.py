@@ -63,7 +63,7 @@ def fuse(program: Program) -> Fused:
     users.update(wanted)
     # An output's layout and type are the caller's, so nothing else should have to read it.
     alone = {x for x in wanted if isinstance(x, Map | Result) and users[x] == 1}
-    outputs = [x if x in alone else copy(x) for _, x in program.outputs]
+    outputs: list[Tensor] = [x if x in alone else copy(x) for _, x in program.outputs]
     outputs += program.counters.values()
     fuser = _Fuser(_reachable(outputs), set(outputs))
     return Fused(fuser.run(), tuple(outputs), fuser.placed)

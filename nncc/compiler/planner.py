@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
 
-from nncc.compiler import algebra, arena, notation
+from nncc.compiler import algebra, arena, notation, scalar
 from nncc.compiler.algebra import Dim, Symbol
 from nncc.compiler.emit import Code, Emitter
 from nncc.compiler.fuse import Fused
@@ -83,9 +83,13 @@ class Planner:
 
     def launch(self, work: Work, name: str, code: Code) -> Launch:
         tensors = [x for x in code.arguments if isinstance(x, Tensor)]
+        added = (step.functions["bias"].value for step in work.steps if "bias" in step.functions)
+        biases = {load.tensor for load in scalar.loads(*added)}
         for tensor in (x for x in tensors if x not in self.identifiers):
             if isinstance(tensor, Constant):
-                self.identifiers[tensor] = self.names.take(f"{name} weights")
+                self.identifiers[tensor] = self.names.take(
+                    name + (" bias" if tensor in biases else " weights")
+                )
                 self.weights[self.identifiers[tensor]] = tensor
             else:
                 self.identifiers[tensor] = self.names.take(self.titles.get(tensor, name))

@@ -6,6 +6,7 @@ a vector, is written first; the rest is scalar code in a loop over the lanes.
 
 from __future__ import annotations
 
+import re
 from collections import ChainMap, Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -78,7 +79,7 @@ def write(function: Function, signature: Signature) -> str:
         writer.store(function.target)
     else:
         writer.give()
-    return "\n".join(writer.lines)
+    return "\n".join(_without_unused(writer.lines))
 
 
 class _Writer:
@@ -343,6 +344,16 @@ def _guarded(x: Value) -> tuple[Load | None, Value]:
         case Apply(_, "where", (Test() as test, Load() as load, Literal(text="0" | "0.0"))):
             return load, test & _inside(load)
     return None, x
+
+
+def _without_unused(lines: list[str]) -> list[str]:
+    """A guard can be written ahead of a loop and then merge into another; nvcc would warn."""
+    kept, used = [], set[str]()
+    for line in reversed(lines):
+        if not (declared := re.match(r" *const [\w ]*?(\w+) = ", line)) or declared[1] in used:
+            kept.append(line)
+            used.update(re.findall(r"\w+", line))
+    return kept[::-1]
 
 
 def _bare(text: str) -> str:

@@ -56,7 +56,8 @@ NNCC_INLINE void attention(const Op& op, int block) {
 
     float scores[1][Keys / 8][4] = {};
     NNCC_UNROLL_BY(Op::Math::Short ? Depth / 2 : 1) for (int k = 0; k < Op::Depth; k += 2 * Chunk) {
-      Op::Math::template multiply<Pitch>(scores, queries + warp_row * Pitch + k, keys + k, lane);
+      const auto rows = [&](int row) { return queries + (warp_row + row) * Pitch + k; };
+      Op::Math::template multiply<Pitch>(scores, rows, keys + k, lane);
     }
     NNCC_UNROLL for (int h = 0; h < 2; ++h) {  // a row lies across four neighbouring lanes
       const int row = warp_row + h * 8 + lane / 4;
@@ -82,7 +83,8 @@ NNCC_INLINE void attention(const Op& op, int block) {
     }
     __syncthreads();
     NNCC_UNROLL_BY(Op::Math::Short ? Keys / Chunk / 2 : 1) for (int k = 0; k < Keys; k += 2 * Chunk) {
-      Op::Math::template multiply<KeyPitch>(sums, weights + warp_row * KeyPitch + k, values + k, lane);
+      const auto rows = [&](int row) { return weights + (warp_row + row) * KeyPitch + k; };
+      Op::Math::template multiply<KeyPitch>(sums, rows, values + k, lane);
     }
   }
 

@@ -28,6 +28,25 @@ struct Warps {
   static constexpr int Threads = 32 * Down * Across * Deep;
 };
 
+// A 3x3 convolution may fetch its input once, and not once for each tap. Then left(g, m, k) is the
+// m-th pixel of the padded images, and a block holds the run of `Pixels` that its windows span.
+template <int Height, int Width, int Vectors_, int Pixels_>
+struct Patch {
+  static constexpr int Vectors = Vectors_, Pixels = Pixels_, Pitch = Vectors + 1;
+  NNCC_INLINE static int corner(unsigned m) {
+    return m + m / Width * 2 + m / (Height * Width) * 2 * (Width + 2);
+  }
+  NNCC_INLINE static int last(int rows) { return corner(rows - 1) + 2 * (Width + 2) + 2; }
+  // Where the k-th vector of a window lies. Past its end, the weights are zero.
+  NNCC_INLINE static int offset(unsigned k) {
+    const unsigned tap = minimum(k / Vectors, 8u);
+    return (tap / 3 * (Width + 2) + tap % 3) * Pitch + k % Vectors;
+  }
+};
+
+// Otherwise the rows arrive step by step, like the columns.
+using Streamed = Patch<1, 1, 2, 0>;
+
 // The bias or residual of an epilogue that has none.
 struct Nothing {
   NNCC_INLINE int operator[](int) const { return 0; }
@@ -63,7 +82,9 @@ NNCC_INLINE void contraction(const Op& op, int block) {
   using Sum = typename Op::Math::Sum;
   constexpr int Width = Op::Width, Chunk = 16 / sizeof(Element);
   constexpr int Pitch = (T::Depth + 1) * Chunk, SumPitch = T::Columns + 8;  // no bank conflicts
-  constexpr int StageBytes = (T::Rows + T::Columns) * Pitch * sizeof(Element);
+  using Input = typename Op::Input;
+  constexpr int LeftLines = Input::Pixels ? 0 : T::Rows;
+  constexpr int StageBytes = (LeftLines + T::Columns) * Pitch * sizeof(Element);
   constexpr int Ahead = Op::MostSteps <= T::Stages ? Op::MostSteps : T::Stages - 1;
   constexpr int Down = T::Rows / T::WarpsDown / 16, Across = T::Columns / T::WarpsAcross / 8;
   constexpr int Deep = T::Depth / T::WarpsDeep / 2;
@@ -88,12 +109,12 @@ NNCC_INLINE void contraction(const Op& op, int block) {
     return within<T::Columns>(first_column + line, op.columns());
   };
   const auto fetch_left = [&](int step) {
-    fetch_lines<T, T::Rows>(stage(step), [&](int line) {
+    fetch_lines<T, LeftLines>(stage(step), [&](int line) {
       return op.left(g, within<T::Rows>(top + line, op.rows()), k_at(step));
     });
   };
   const auto fetch_right = [&](int step) {
-    fetch_lines<T, T::Columns>(stage(step) + T::Rows * Pitch * sizeof(Element),
+    fetch_lines<T, T::Columns>(stage(step) + LeftLines * Pitch * sizeof(Element),
                                [&](int line) { return op.right(g, column_at(line), k_at(step)); });
   };
 
@@ -119,6 +140,12 @@ NNCC_INLINE void contraction(const Op& op, int block) {
   const auto bias = op.bias(g, n);
   wait_for_previous_kernel();
 
+  Element* const patch = reinterpret_cast<Element*>(shared_memory() + T::Stages * StageBytes);
+  for (int i = thread; i < Input::Pixels * Input::Vectors; i += Threads) {
+    const int pixel = unsigned(i) / Input::Vectors, k = unsigned(i) % Input::Vectors;
+    const int m = minimum(Input::corner(top) + pixel, Input::last(op.rows()));
+    fetch(patch + (pixel * Input::Pitch + k) * Chunk, op.left(g, m, part * Input::Vectors + k));
+  }
   NNCC_UNROLL for (int step = 0; step < Ahead; ++step) {
     if (!Op::RightIsWeights) fetch_right(step);
     fetch_left(step);
@@ -142,9 +169,15 @@ NNCC_INLINE void contraction(const Op& op, int block) {
     copy_commit();
     const Element* const tiles = reinterpret_cast<const Element*>(stage(step));
     NNCC_UNROLL for (int slice = 0; slice < Deep; ++slice) {
-      const Element* const from = tiles + (warp_layer * Deep + slice) * 2 * Chunk;
-      Op::Math::template multiply<Pitch>(sums, from + warp_row * Pitch,
-                                         from + (T::Rows + warp_column) * Pitch, lane);
+      const int k = (warp_layer * Deep + slice) * 2;
+      const auto rows = [&](int row) -> const Element* {
+        if (!Input::Pixels) return tiles + (warp_row + row) * Pitch + k * Chunk;
+        const int m = within<T::Rows>(top + warp_row + row, op.rows());
+        const int pixel = Input::corner(m) - Input::corner(top);
+        return patch + (pixel * Input::Pitch + Input::offset(step * T::Depth + k)) * Chunk;
+      };
+      const Element* const columns = tiles + (LeftLines + warp_column) * Pitch + k * Chunk;
+      Op::Math::template multiply<Pitch>(sums, rows, columns, lane);
     }
   }
 

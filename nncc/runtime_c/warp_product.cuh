@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT-0
 // The ways in which a warp multiplies two tiles in shared memory, 32 bytes of depth at a time.
 //
+// `a(row)` points to a row of the left tile, and the right tile's rows lie `Pitch` apart.
 // All keep their sums as the tensor cores do: in each 16x8 fragment, a lane holds the rows
 // lane / 4 and lane / 4 + 8 of the columns lane % 4 * 2 and the next.
 #pragma once
@@ -16,13 +17,13 @@ struct Plain {
   using Sum = Computed<T>;
   static constexpr bool Short = false;  // whether a step's code is short enough to unroll
 
-  template <int Pitch, int Down, int Across>
-  NNCC_INLINE static void multiply(Sum (&sums)[Down][Across][4], const T* a, const T* b, int lane) {
+  template <int Pitch, int Down, int Across, class Row>
+  NNCC_INLINE static void multiply(Sum (&sums)[Down][Across][4], Row a, const T* b, int lane) {
     constexpr int Width = 16 / sizeof(T);
     NNCC_UNROLL for (int k = 0; k < 2 * Width; k += Width) {
       Vector<T, Width> rows[2 * Down];
       NNCC_UNROLL for (int i = 0; i < 2 * Down; ++i) {
-        rows[i] = load<Width>(a + (i * 8 + lane / 4) * Pitch + k);
+        rows[i] = load<Width>(a(i * 8 + lane / 4) + k);
       }
       NNCC_UNROLL for (int j = 0; j < 2 * Across; ++j) {
         const auto column = load<Width>(b + (j / 2 * 8 + lane % 4 * 2 + j % 2) * Pitch + k);
@@ -42,13 +43,12 @@ struct TensorCores {
   using Sum = float;
   static constexpr bool Short = sizeof(Instruction) == 16;
 
-  template <int Pitch, int Down, int Across>
-  NNCC_INLINE static void multiply(Sum (&sums)[Down][Across][4], const T* a, const T* b, int lane) {
+  template <int Pitch, int Down, int Across, class Row>
+  NNCC_INLINE static void multiply(Sum (&sums)[Down][Across][4], Row a, const T* b, int lane) {
     constexpr int Width = 16 / sizeof(T);
-    a += lane % 16 * Pitch + lane / 16 * Width;
     b += (lane % 8 + lane / 16 * 8) * Pitch + lane / 8 % 2 * Width;
     Instruction rows[Down], columns[Across / 2];
-    NNCC_UNROLL for (int i = 0; i < Down; ++i) rows[i].load(a + i * 16 * Pitch);
+    NNCC_UNROLL for (int i = 0; i < Down; ++i) rows[i].load(a(i * 16 + lane % 16) + lane / 16 * Width);
     NNCC_UNROLL for (int j = 0; j < Across / 2; ++j) columns[j].load(b + j * 16 * Pitch);
     NNCC_UNROLL for (int i = 0; i < Down; ++i) {
       NNCC_UNROLL for (int j = 0; j < Across; ++j) {

@@ -96,6 +96,25 @@ def test_each_tile(tmp_path, precision, part):
     assert any(launch.cluster[0] > 1 for launch in plan.launches)
 
 
+@pytest.mark.parametrize(
+    ("precision", "shape", "wanted"),
+    [
+        ("fp16", (3, 4, 5, 7), "split 2, patch"),
+        ("fp16", (1, 4, 23, 9), "stages, patch"),
+        ("fp32", (5, 4, 3, 2), "patch, Plain"),
+        ("fp32", (2, 4, 2, 41), "split 4, patch, TensorCores"),
+    ],
+)
+def test_a_patch_is_fetched_once(tmp_path, precision, shape, wanted):
+    model = two_convolutions(("batch", *shape[1:]), 96, 40, "pads = [1, 2, 1, 0]")
+    options = {"precision": precision, "winograd": "off", "dims": {"batch": f"1..{shape[0]}"}}
+    offered = compiled(model, archs=["sm_90"], **options).choices
+    chosen = {q: answer for q, answers in offered.items() for answer in answers if wanted in answer}
+    (tmp_path / "tuning.json").write_bytes(tuning_file(chosen, "none"))
+    plan = check(tmp_path, model, arch=["sm_90"], tuning=tmp_path / "tuning.json", **options)
+    assert wanted in plan.launches[-1].tile
+
+
 @pytest.mark.parametrize("size", [2, 4])
 def test_winograd_matrices_are_exact(size):
     t = transforms(size)

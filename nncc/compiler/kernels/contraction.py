@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from nncc.compiler import algebra, scalar
 from nncc.compiler.algebra import Dim, Symbol, ceil_div, high
 from nncc.compiler.fuse import Stage
 from nncc.compiler.kernels import tiles
+from nncc.compiler.kernels.sliding import Sliding, sliding_window
 from nncc.compiler.kernels.tiles import LAUNCH_TIME, Choice, Math, Problem
 from nncc.compiler.layout import main_load
 from nncc.compiler.numerics import C_TYPES, FLOAT16, FLOAT32, DType, computed_as, is_float
@@ -30,6 +32,10 @@ class Contraction:
     epilogue: Value
     place: Value  # the element that it writes
     element: DType  # in shared memory
+
+    @cached_property
+    def sliding(self) -> Sliding | None:
+        return sliding_window(self.form)
 
     def finished(self, lane: Lane) -> Value:
         """The epilogue, for a template that hands over the bare product."""
@@ -79,7 +85,8 @@ def choose(parts: Contraction, job: Job, beside: Work | None = None, exact: bool
     form = parts.form
     batch, rows, columns = (high(volume(axes)) for axes in (form.batch, form.rows, form.columns))
     depth = high(ceil_div(volume(form.depth), 16 // parts.element.itemsize))
-    problems = [Problem(batch, rows, columns, depth, way) for way in arithmetics(parts, job, exact)]
+    ways = arithmetics(parts, job, exact)
+    problems = [Problem(batch, rows, columns, depth, way, _image(parts)) for way in ways]
 
     def time(choice: Choice) -> float:
         shares = beside and (beside.threads, beside.cluster) == (
@@ -101,15 +108,33 @@ def contraction(parts: Contraction, job: Job, choice: Choice) -> Work:
     deep = parameter("deep", k.extent * chunk.extent)
     flat = spread(form.batch, g.dim) | spread(form.rows, m.dim)
 
-    def operand(factor: Value, growth: int) -> Function:
-        x = substitute(factor, flat | spread(form.columns, n.dim) | spread(form.depth, deep.dim))
-        x = scalar.where(scalar.holds(volume(form.depth) - 1 - deep.dim), x, 0)
+    def operand(x: Value, growth: int) -> Function:
         if scalar.loads(x) and is_offline(x, (g, n, deep)) and not is_quantised(x):
             x = job.packer.table(x, (g, n, deep), parts.element)
         else:
             x = job.packer.pack(x, (g, n, deep), growth)
         x = substitute(x, {deep: k.dim * chunk.extent + chunk.dim})
         return Function(x, chunk, parts.element, copies=True)
+
+    depth, exists = spread(form.depth, deep.dim), scalar.holds(volume(form.depth) - 1 - deep.dim)
+    if window := tile.patch and parts.sliding:
+        # Each block of a cluster takes a share of the channels, for all nine taps.
+        share = volume(window.channels) // tile.split
+        part, within = algebra.divide(deep.dim, deep.extent // tile.split)
+        depth = spread(window.taps, within // share)
+        depth |= spread(window.channels, part * share + within % share)
+        exists = scalar.holds(9 * share - 1 - within)
+        pixels = (*window.images, *window.coordinates)
+        c = parameter("k", volume(window.channels) // chunk.extent).dim * chunk.extent + chunk.dim
+        pixel = spread(pixels, parameter("m", volume(pixels)).dim)
+        left = substitute(window.pixel, pixel | spread(window.channels, c))
+    else:
+        left = scalar.where(exists, substitute(form.left, flat | depth), 0)
+    right = substitute(form.right, flat | depth | spread(form.columns, n.dim))
+    functions = {
+        "left": operand(left, 1),
+        "right": operand(scalar.where(exists, right, 0), deep.high),
+    }
 
     lane = lanes(vector_width(columns, chunk.high + 1))
     vectors = parameter("n", columns // lane.extent)
@@ -118,7 +143,6 @@ def contraction(parts: Contraction, job: Job, choice: Choice) -> Work:
     bias, epilogue = (
         substitute(job.packer.pack(x, order), outputs) for x in (parts.bias, parts.epilogue)
     )
-    functions = {"left": operand(form.left, 1), "right": operand(form.right, deep.high + 1)}
     if not scalar.is_number(bias, 0):
         functions["bias"] = Function(bias, lane, computed_as(bias.dtype))
     handed: dict[Value, Value] = {parts.sum: given("sum", parts.sum.dtype, lane)}
@@ -131,6 +155,7 @@ def contraction(parts: Contraction, job: Job, choice: Choice) -> Work:
 
     settings = {
         "tile": tile,
+        "problem": problem,
         "math": problem.math.name,
         "width": lane.extent,
         "most_steps": steps,
@@ -146,10 +171,21 @@ def contraction(parts: Contraction, job: Job, choice: Choice) -> Work:
         blocks=batch * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns) * tile.split,
         threads=tile.threads,
         operations=2 * high(algebra.product([batch, rows, columns, volume(form.depth)])),
-        shared_bytes=tile.shared_bytes(problem.math),
+        shared_bytes=tile.shared_bytes(problem),
         cluster=tile.split,
         tile=str(choice),
     )
+
+
+def _image(parts: Contraction) -> tuple[int, int] | None:
+    """The output's height and width, if a block could fetch its pixels once as a patch."""
+    window = parts.sliding
+    if window is None or window.positions != parts.form.rows[-2:]:
+        return None
+    height, width = (axis.extent for axis in window.positions)
+    whole = volume(window.channels) % (32 // parts.element.itemsize) == 0
+    fixed = not algebra.symbols(height, width, volume(window.channels))
+    return (high(height), high(width)) if whole and fixed else None
 
 
 def _fold(parts: Contraction) -> Contraction:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from math import ceil
@@ -38,6 +39,7 @@ class Problem:
     columns: int
     depth: int
     math: Math
+    image: tuple[int, int] | None = None  # of a 3x3 convolution that allows a patch
 
     def __str__(self) -> str:
         return f"{self.batch}x{self.rows}x{self.columns}x{self.depth} {self.math.name}"
@@ -55,6 +57,7 @@ class Tile:
     warps_deep: int
     stages: int
     split: int = 1
+    patch: int = 0  # the pixels that a block holds, in place of fetching each nine times
 
     @property
     def threads(self) -> int:
@@ -67,16 +70,24 @@ class Tile:
         tiles = ceil(problem.rows / self.rows) * ceil(problem.columns / self.columns)
         return problem.batch * tiles * self.split
 
-    def shared_bytes(self, math: Math) -> int:
-        ring = self.stages * (self.rows + self.columns) * (self.depth + 1) * 16
-        return max(ring, self.warps_deep * self.rows * (self.columns + 8) * math.sum_bytes)
+    @property
+    def lines(self) -> int:
+        """What it fetches at each step."""
+        return self.columns + (0 if self.patch else self.rows)
+
+    def patch_vectors(self, problem: Problem) -> int:
+        return self.patch * (problem.depth // (9 * self.split) + 1)
+
+    def shared_bytes(self, problem: Problem) -> int:
+        operands = self.stages * self.lines * (self.depth + 1) + self.patch_vectors(problem)
+        sums = self.warps_deep * self.rows * (self.columns + 8)
+        return max(operands * 16, sums * problem.math.sum_bytes)
 
     def __str__(self) -> str:
         shape = f"{self.rows}x{self.columns}x{self.depth * 16}B"
         warps = f"{self.warps_down}x{self.warps_across}x{self.warps_deep}"
-        return f"{shape}, {warps} warps, {self.stages} stages" + f", split {self.split}" * (
-            self.split > 1
-        )
+        extras = f", split {self.split}" * (self.split > 1) + ", patch" * (self.patch > 0)
+        return f"{shape}, {warps} warps, {self.stages} stages{extras}"
 
 
 @dataclass(frozen=True)
@@ -129,9 +140,9 @@ def features(problem: Problem, tile: Tile, processors: int) -> tuple[float, ...]
     busiest = ceil(blocks / processors)
     sums = tile.rows * tile.columns * tile.warps_deep
     registers = sums + 64 * tile.threads
-    resident = max(1, min(227_000 // tile.shared_bytes(problem.math), 65536 // registers))
+    resident = max(1, min(227_000 // tile.shared_bytes(problem), 65536 // registers))
     waves = ceil(busiest / resident)
-    fetched = steps * (tile.rows + tile.columns) * tile.depth / 1e3
+    fetched = (steps * tile.lines * tile.depth + tile.patch_vectors(problem)) / 1e3
     fragments = tile.rows * tile.warps_across + tile.columns * tile.warps_down
     return (
         1,
@@ -159,13 +170,26 @@ def choices(problem: Problem, target: Target) -> list[Choice]:
         fragments = shape.rows * shape.columns // (256 * shape.warps_down * shape.warps_across)
         if fragments > problem.math.fragments or shape.depth > max(4, problem.depth):
             continue
-        for split in (1, 2, 4, 8) if target.clusters else (1,):
-            tile = replace(shape, split=split)
+        splits = (1, 2, 4, 8) if target.clusters else (1,)
+        for split, patch in itertools.product(splits, sorted({0, _patch(problem, shape.rows)})):
+            if patch and problem.depth % (18 * split):
+                continue
+            tile = replace(shape, split=split, patch=patch)
             steps = tile.steps(problem)
             tile = replace(tile, stages=min(tile.stages, steps))
-            while tile.shared_bytes(problem.math) > target.shared_bytes and tile.stages > 2:
+            while tile.shared_bytes(problem) > target.shared_bytes and tile.stages > 2:
                 tile = replace(tile, stages=tile.stages - 1)
             useful = split == 1 or (steps >= 2 and tile.blocks(problem) <= 2 * target.processors)
-            if useful and tile.shared_bytes(problem.math) <= target.shared_bytes:
+            if useful and tile.shared_bytes(problem) <= target.shared_bytes:
                 found.append(Choice(problem, tile, estimate(problem, tile, target.processors)))
     return found
+
+
+def _patch(problem: Problem, rows: int) -> int:
+    """The longest run of padded pixels that the windows of `rows` neighbouring outputs span."""
+    if problem.image is None:
+        return 0
+    height, width = problem.image
+    steps = min(rows, problem.rows) - 1
+    images = ceil(steps / (height * width)) if problem.rows > height * width else 0
+    return steps + 2 * ceil(steps / width) + 2 * (width + 2) * (images + 1) + 3

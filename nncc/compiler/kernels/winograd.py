@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from nncc.compiler import algebra, scalar
 from nncc.compiler.algebra import Dim, Symbol, ceil_div, high
@@ -10,6 +10,7 @@ from nncc.compiler.evaluate import tabulate
 from nncc.compiler.fuse import Stage
 from nncc.compiler.kernels.contraction import Contraction, choose, contraction, take_apart
 from nncc.compiler.kernels.cook_toom import Matrix, transform_weights, transforms
+from nncc.compiler.kernels.sliding import Sliding
 from nncc.compiler.kernels.tiles import LAUNCH_TIME, Choice
 from nncc.compiler.layout import store
 from nncc.compiler.numerics import FLOAT16, FLOAT32, FLOAT64
@@ -27,32 +28,10 @@ CACHE_RATE, MEMORY_RATE = 3e6, 4e6  # bytes per microsecond, on an H200
 MARGIN = 1.2  # Winograd costs memory and accuracy, so it must win by more than the model's error
 
 
-@dataclass(frozen=True)
-class Sliding:
-    """A contraction whose left factor is `pixel`, at each position plus its tap."""
-
-    parts: Contraction
-    positions: tuple[Symbol, ...]
-    taps: tuple[Symbol, ...]
-    coordinates: tuple[Symbol, ...]  # of the padded image
-    pixel: Value
-
-    @property
-    def channels(self) -> list[Symbol]:
-        return [axis for axis in self.parts.form.depth if axis not in self.taps]
-
-    def tiles(self, size: int) -> list[Symbol]:
-        images = [axis for axis in self.parts.form.rows if axis not in self.positions]
-        return [
-            *images,
-            *(scalar.variable("tile", ceil_div(p.extent, size)) for p in self.positions),
-        ]
-
-
 def convolution(parts: Contraction, job: Job, beside: Work | None) -> list[Work]:
     """The launches of a tiled contraction, by the method that the options and the costs choose."""
     direct = choose(parts, job, beside)
-    sliding, wanted = _sliding(parts), job.target.winograd
+    sliding, wanted = _suited(parts), job.target.winograd
     if sliding is None or wanted == "off":
         reason = UNSUITED if sliding is None else "direct: --winograd off"
         return [replace(contraction(parts, job, direct), reason=reason)]
@@ -61,7 +40,8 @@ def convolution(parts: Contraction, job: Job, beside: Work | None) -> list[Work]
         times = {"direct": _with_weights(direct)}
         # Larger tiles multiply the rounding of reduced precision, so fp16 stops at F2.
         times |= {
-            f"f{n}": _estimate(sliding, n, job) for n in (2, 4)[: 1 + (parts.element != FLOAT16)]
+            f"f{n}": _estimate(parts, sliding, n, job)
+            for n in (2, 4)[: 1 + (parts.element != FLOAT16)]
         }
         ranking = sorted(times, key=lambda name: times[name] * (1 if name == "direct" else MARGIN))
         method = job.pick(f"method of {direct.problem}", ranking)
@@ -72,25 +52,18 @@ def convolution(parts: Contraction, job: Job, beside: Work | None) -> list[Work]
         return [replace(contraction(parts, job, direct), reason=f"direct: {reason}")]
     size = int(method[1])
     reason = f"Winograd F({size}x{size}, 3x3): {reason}"
-    return [replace(work, reason=reason) for work in _winograd(sliding, size, job)]
+    return [replace(work, reason=reason) for work in _winograd(parts, sliding, size, job)]
 
 
-def _sliding(parts: Contraction) -> Sliding | None:
-    form, pixel, found = parts.form, parts.form.left, []
+def _suited(parts: Contraction) -> Sliding | None:
+    form = parts.form
     fixed = is_offline(form.right, (*form.columns, *form.depth)) and not is_quantised(form.right)
-    if form.batch or not fixed or parts.element not in (FLOAT16, FLOAT32):
-        return None
-    for tap in (axis for axis in form.depth if axis.extent != 1):
-        for position in form.rows:
-            y = scalar.variable("y", position.extent + tap.top)
-            unrolled = substitute(pixel, {position: y.dim, tap: 0})
-            if y in unrolled.symbols and substitute(unrolled, {y: position.dim + tap.dim}) is pixel:
-                pixel = unrolled
-                found.append((position, tap, y))
-    if [tap.extent for _, tap, _ in found] != [3, 3]:
-        return None
-    positions, taps, coordinates = zip(*found, strict=True)
-    return Sliding(parts, positions, taps, coordinates, pixel)
+    return parts.sliding if fixed and parts.element in (FLOAT16, FLOAT32) else None
+
+
+def _tiles(sliding: Sliding, size: int) -> list[Symbol]:
+    counts = (ceil_div(position.extent, size) for position in sliding.positions)
+    return [*sliding.images, *(scalar.variable("tile", count) for count in counts)]
 
 
 def _with_weights(choice: Choice) -> float:
@@ -99,12 +72,12 @@ def _with_weights(choice: Choice) -> float:
     return choice.time + problem.batch * problem.columns * problem.depth * 16 / MEMORY_RATE
 
 
-def _estimate(sliding: Sliding, size: int, job: Job) -> float:
-    parts, v, m = _products(sliding, size, job)
+def _estimate(parts: Contraction, sliding: Sliding, size: int, job: Job) -> float:
+    products, v, m = _products(parts, sliding, size, job)
     images = (v.capacity + m.capacity) * (size / (size + 2)) ** 2 * parts.element.itemsize
     traffic = images + v.capacity * parts.element.itemsize + m.capacity * 4
     rate = CACHE_RATE * job.target.processors / 132
-    return _with_weights(_choose(parts, job)) + 2 * LAUNCH_TIME + traffic / rate
+    return _with_weights(_choose(products, job)) + 2 * LAUNCH_TIME + traffic / rate
 
 
 def _choose(products: Contraction, job: Job) -> Choice:
@@ -112,11 +85,11 @@ def _choose(products: Contraction, job: Job) -> Choice:
 
 
 def _products(
-    sliding: Sliding, size: int, job: Job, weights: Tensor | None = None
+    parts: Contraction, sliding: Sliding, size: int, job: Job, weights: Tensor | None = None
 ) -> tuple[Contraction, Tensor, Tensor]:
     """M = V U for each point. Without the `weights`, it serves to estimate the time."""
-    parts, points = sliding.parts, (size + 2) ** 2
-    tiles, depth, width = map(volume, (sliding.tiles(size), sliding.channels, parts.form.columns))
+    points = (size + 2) ** 2
+    tiles, depth, width = map(volume, (_tiles(sliding, size), sliding.channels, parts.form.columns))
     dtype = parts.sum.dtype
     v, m = Tensor((points, tiles, depth), dtype), Tensor((points, tiles, width), dtype)
     u = Tensor((points, width, depth), dtype) if weights is None else weights
@@ -126,14 +99,16 @@ def _products(
     return take_apart(Stage((m,), (body,), parts.stage.nodes), job), v, m
 
 
-def _winograd(sliding: Sliding, size: int, job: Job) -> list[Work]:
-    parts, form, matrices = sliding.parts, sliding.parts.form, transforms(size)
+def _winograd(parts: Contraction, sliding: Sliding, size: int, job: Job) -> list[Work]:
+    form, matrices = parts.form, transforms(size)
     width, depth = volume(form.columns), volume(sliding.channels)
     g = tabulate(form.right, (*sliding.taps, *form.columns, *sliding.channels), FLOAT64)
     data = transform_weights(g.reshape(3, 3, high(width), high(depth)), size, parts.element)
-    products, v, m = _products(sliding, size, job, Constant(data.shape, parts.sum.dtype, data))
+    products, v, m = _products(
+        parts, sliding, size, job, Constant(data.shape, parts.sum.dtype, data)
+    )
 
-    tiles = sliding.tiles(size)
+    tiles = _tiles(sliding, size)
     tile = parameter("tile", volume(tiles))
     digits = spread(tiles, tile.dim)
 
