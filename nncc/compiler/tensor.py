@@ -112,6 +112,8 @@ class Tensor(Arithmetic):
             return self
         if isinstance(self, Constant) and not algebra.symbols(*shape):
             return constant(self.array.reshape([algebra.high(extent) for extent in shape]))
+        if self.size == 0:
+            return compute(shape, lambda *_: scalar.literal(0, self.dtype))
         position = algebra.flatten
         return compute(
             shape, lambda *i: self.at(*algebra.unflatten(position(i, shape), self.shape))
