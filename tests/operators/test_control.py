@@ -106,6 +106,17 @@ def test_loops_over_a_size_that_varies(tmp_path):
     assert_serves(model, cases, tmp_path, dims={"n": "1..5"})
 
 
+def test_a_long_elementwise_scan_does_not_unroll(tmp_path):
+    nodes = """smooth, trace = Scan<num_scan_inputs = 1, scan_input_axes = [1],
+        scan_output_axes = [-1], scan_output_directions = [1],
+        body = step (float[2,2] a, float[2,2] b) => (float[2,2] e, float[2,2] f) {
+            t = Transpose(a)  m = Mul(t, x)  s = Add(m, b)  e = Tanh(s)  f = Sub(e, a)
+        }>(x, rows)"""
+    model = graph_model(nodes, {"x": (2, 2), "rows": (2, "n", 2)})
+    cases = [{"x": normal(2, 2) / 4, "rows": normal(2, n, 2)} for n in (1, 2, 300)]
+    assert_serves(model, cases, tmp_path, dims={"n": "1..50000"})
+
+
 def test_sequences_inside_a_graph():
     nodes = """rows = SplitToSequence<keepdims = 0>(x)  second = SequenceAt(rows, s1)
         fewer = SequenceErase(rows, s0)  more = SequenceInsert(fewer, second)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 from nncc.compiler import algebra, calls, context, scalar
@@ -13,11 +13,16 @@ from nncc.compiler.functions import full, narrow
 from nncc.compiler.lower import Body
 from nncc.compiler.numerics import INT32, is_float
 from nncc.compiler.operators.sequences import fixed, stack
-from nncc.compiler.operators.shapes import Squeeze
 from nncc.compiler.registry import NeedsConstant, op
-from nncc.compiler.tensor import Table, Tensor, compute, constant, table
+from nncc.compiler.rewrite import rewrite
+from nncc.compiler.scalar import Load, Value
+from nncc.compiler.tensor import Input, Map, Table, Tensor, compute, constant, table
 from nncc.errors import NnccError
 from nncc.limits import MAX_STEPS
+
+SHORT_SCAN = 16  # steps that are simply unrolled
+NARROW_SCAN = 4096  # the most elements in a step that one block should compute
+SMALL_BODY = 64  # the most operators that are inlined into one step
 
 
 @op
@@ -114,16 +119,17 @@ def Scan(
         return narrow(x, axis, length - 1, length, -1) if backward else narrow(x, axis, 0, length)
 
     sources = [ordered(x, axes[n], scan_input_directions, n) for n, x in enumerate(scanned)]
-    rows = []
-    for step in range(max(fixed(algebra.high(length), "the number of steps of the scan"), 1)):
-        results = body(*state, *(_item(x, a, step) for x, a in zip(sources, axes, strict=True)))
-        active = table([scalar.holds(length - 1 - step)], ())
-        state = [_select(active, new, old) for new, old in zip(results, state, strict=False)]
-        rows.append(results[len(state) :])
-    for n, column in enumerate(zip(*rows, strict=True)):
-        output = stack(column, axis := scan_output_axes[n] if scan_output_axes else 0)
-        state.append(ordered(output, output.axis(axis), scan_output_directions, n))
-    return state
+    steps = [
+        x.transpose(a, *(n for n in range(x.rank) if n != a))
+        for x, a in zip(sources, axes, strict=True)
+    ]
+    long = algebra.high(length) > SHORT_SCAN
+    results = (long and _recurrent(body, state, steps)) or _unrolled(body, state, steps)
+    for n, output in enumerate(results[len(state) :]):
+        axis = output.axis(scan_output_axes[n] if scan_output_axes else 0)
+        output = output.transpose(*range(1, axis + 1), 0, *range(axis + 1, output.rank))
+        results[len(state) + n] = ordered(output, axis, scan_output_directions, n)
+    return results
 
 
 @op("Scan", until=8)
@@ -140,12 +146,82 @@ def BatchedScan(
         Scan, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
     )
     batch = range(fixed(inputs[0].shape[0], "the batch size"))
-    rows = [scan(*(_item(x, 0, n) for x in inputs)) for n in batch]
+    rows = [scan(*(_item(x, n) for x in inputs)) for n in batch]
     return [stack(column) for column in zip(*rows, strict=True)]
 
 
-def _item(x: Tensor, axis: int, position: int) -> Tensor:
-    return Squeeze(narrow(x, axis, position, 1), (axis,))
+def _item(x: Tensor, position: int) -> Tensor:
+    return compute(x.shape[1:], lambda *i: x.at(position, *i))
+
+
+def _unrolled(body: Body, state: list[Tensor], steps: list[Tensor]) -> list[Tensor]:
+    length, rows = steps[0].shape[0], []
+    for step in range(max(fixed(algebra.high(length), "the number of steps of the scan"), 1)):
+        results = body(*state, *(_item(x, step) for x in steps))
+        active = table([scalar.holds(length - 1 - step)], ())
+        state = [_select(active, new, old) for new, old in zip(results, state, strict=False)]
+        rows.append(results[len(state) :])
+    return [*state, *(stack(column) for column in zip(*rows, strict=True))]
+
+
+def _recurrent(body: Body, state: list[Tensor], steps: list[Tensor]) -> list[Tensor] | None:
+    """The whole scan as one launch, if its body is a small map of one type."""
+    given = [Input(x.shape, x.dtype, "") for x in state]
+    given += [Input(x.shape[1:], x.dtype, "") for x in steps]
+    counters = dict(context.current.get().counters)
+    try:
+        results = _assuming(None, partial(body, *given))
+    except NeedsConstant:
+        return None
+    if context.current.get().counters != counters:
+        context.current.get().counters = counters
+        return None
+    inner, length = _made_since(given[0].serial, results), steps[0].shape[0]
+    maps = [x for x in inner if isinstance(x, Map)]
+    if (
+        any(isinstance(x, calls.Result) for x in inner)
+        or any(map(_is_irregular, scalar.walk(*(x.body for x in maps))))
+        or any(x.dtype != results[0].dtype or not 0 < x.capacity <= NARROW_SCAN for x in results)
+        or any(new.shape != old.shape for new, old in zip(results, state, strict=False))
+        or len(maps) > SMALL_BODY
+    ):
+        return None
+
+    def before(stages: Sequence[Tensor], n: int, step: Dim, *i: Dim) -> Value:
+        previous = stages[n].at(step - 1, algebra.flatten(i, state[n].shape))
+        return scalar.where(scalar.holds(step - 1), previous, state[n].at(*i))
+
+    def element(result: Tensor, stages: Sequence[Tensor], step: Dim, column: Dim) -> Value:
+        @cache
+        def inline(x: Value) -> Value | None:
+            if not isinstance(x, Load) or x.tensor not in (*given, *maps):
+                return None
+            if isinstance(x.tensor, Map):
+                return rewrite(x.tensor.inlined(x.index), inline)
+            if (n := given.index(x.tensor)) < len(state):
+                return before(stages, n, step, *x.index)
+            return steps[n - len(state)].at(step, *x.index)
+
+        return rewrite(result.at(*algebra.unflatten(column, result.shape)), inline)
+
+    widths = [(x.size, partial(element, x)) for x in results]
+    stages = calls.recurrence((), length, results[0].dtype, widths)
+    last = [compute(x.shape, partial(before, stages, n, length)) for n, x in enumerate(state)]
+    outputs = list(zip(stages, results, strict=True))[len(state) :]
+    return [*last, *(stage.reshape(length, *x.shape) for stage, x in outputs)]
+
+
+def _is_irregular(x: Value) -> bool:
+    return isinstance(x, scalar.Reduce) or (isinstance(x, Load) and bool(x.children))
+
+
+def _made_since(serial: int, outputs: Sequence[Tensor]) -> set[Tensor]:
+    found, waiting = set(), list(outputs)
+    while waiting:
+        if (x := waiting.pop()).serial >= serial and x not in found:
+            found.add(x)
+            waiting += x.sources if isinstance(x, Map) else ()
+    return found
 
 
 def _margin(condition: Tensor) -> Dim | None:

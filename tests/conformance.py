@@ -1,0 +1,121 @@
+"""ONNX's node tests, run through nncc.backend on the cpu back end.
+
+As a script, this writes docs/operators.md from the registry and the list of exceptions.
+"""
+
+import warnings
+from collections import defaultdict
+from functools import cache
+from pathlib import Path
+from textwrap import fill
+
+import ml_dtypes
+import numpy as np
+import onnx
+from onnx import TensorProto, defs, helper, numpy_helper
+from onnx.backend.test.case.test_case import TestCase as Case
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+from support import onnxruntime_run
+
+from nncc.compiler.numerics import C_TYPES
+from nncc.compiler.registry import load_plugins
+from nncc.errors import NnccError
+
+EXCEPTIONS = Path(__file__).parent / "data" / "conformance.txt"
+ROUNDING, DISPUTED = "(rounding)", "(disputed)"
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+ORDINARY = {helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in C_TYPES}
+
+
+@cache
+def cases() -> list[Case]:
+    """Those whose inputs and outputs are all tensors of booleans, integers and ordinary floats."""
+    with warnings.catch_warnings(action="ignore"):
+        found = load_model_tests(kind="node")
+    return [
+        case
+        for case in sorted(found, key=lambda case: case.name)
+        if all(
+            value.type.tensor_type.elem_type in ORDINARY
+            for value in (*case.model.graph.input, *case.model.graph.output)
+        )
+    ]
+
+
+@cache
+def exceptions() -> dict[str, str]:
+    """The cases that do not pass, each with its refusal, ROUNDING or DISPUTED."""
+    lines = [line for line in EXCEPTIONS.read_text().splitlines() if not line.startswith("#")]
+    return dict(line.split(": ", 1) for line in lines if line)
+
+
+def check(case: Case) -> None:
+    """Holds a case to ONNX's own rule, or else to what the list of exceptions says of it."""
+    from nncc import backend
+
+    expected = exceptions().get(case.name)
+    for given, outputs in case.data_sets:
+        inputs = {v.name: _array(x) for v, x in zip(case.model.graph.input, given, strict=False)}
+        try:
+            got = backend.run_model(case.model, inputs, "CPU")
+        except NnccError as error:
+            if error.message != expected or error.exit_status != NnccError.exit_status:
+                raise
+            return
+        assert expected in (None, ROUNDING, DISPUTED), "it is no longer refused"
+        if expected == DISPUTED:
+            outputs = onnxruntime_run(case.model, inputs).values()
+        for actual, wanted in zip(got, map(_array, outputs), strict=True):
+            slack = case.atol
+            if expected in (ROUNDING, DISPUTED):
+                slack += float(ml_dtypes.finfo(wanted.dtype).eps * abs(wanted).max())
+            Runner.assert_similar_outputs([wanted], [actual], case.rtol, slack)
+
+
+def _array(value: object) -> np.ndarray:
+    return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
+
+
+def page() -> str:
+    defined = set(load_plugins().operators)
+    schemas = {(schema.domain, schema.name): schema for schema in defs.get_all_schemas()}
+    expanded = {
+        key
+        for key, schema in schemas.items()
+        if schema.has_function or schema.has_context_dependent_function
+        if not any(a.type == defs.OpSchema.AttrType.GRAPH for a in schema.attributes.values())
+    }
+    outcomes = defaultdict(list)
+    for case in cases():
+        if len(nodes := case.model.graph.node) == 1 and "_expanded" not in case.name:
+            outcomes[nodes[0].domain, nodes[0].op_type].append(case.name not in exceptions())
+    usable = {key for key in defined | expanded if any(outcomes[key] or [True])}
+    sections = []
+    for domain in sorted({domain for domain, _ in usable}):
+        sections.append(f"## {domain or 'ai.onnx'}\n")
+        sections.append("| Operator | Defined by | Node tests passed |\n|---|---|---|")
+        for key in sorted(key for key in usable if key[0] == domain):
+            passed = f"{sum(outcomes[key])} of {len(outcomes[key])}" if outcomes[key] else ""
+            source = "nncc" if key in defined else "its ONNX function"
+            sections.append(f"| {key[1]} | {source} | {passed} |")
+        sections.append("")
+    missing = [f"{domain}.{name}".lstrip(".") for domain, name in sorted(schemas.keys() - usable)]
+    return (
+        (Path(__file__).parent / "data" / "operators.md.in")
+        .read_text()
+        .format(
+            onnx=".".join(onnx.__version__.split(".")[:2]),
+            total=len(cases()),
+            passed=len(cases()) - len(exceptions()),
+            refused=sum(why not in (ROUNDING, DISPUTED) for why in exceptions().values()),
+            rounding=list(exceptions().values()).count(ROUNDING),
+            disputed=list(exceptions().values()).count(DISPUTED),
+            tables="\n".join(sections),
+            missing=fill(", ".join(missing) + ".", 100),
+        )
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
