@@ -13,7 +13,7 @@ from nncc.compiler import algebra, context, scalar
 from nncc.compiler.algebra import Dim, Symbol
 from nncc.compiler.numerics import INT32
 from nncc.compiler.scalar import Value
-from nncc.compiler.tensor import Constant, Input, Map, Tensor, copy
+from nncc.compiler.tensor import Constant, Input, Map, Tensor, constant, copy
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +80,12 @@ def kernel(
     their own types; each output is a shape and a type, and one that nothing reads is workspace.
     Arguments are ints or floats, and template arguments are types, ints or bools.
     """
+    arguments = [x.item() if isinstance(x, np.generic) else x for x in arguments]
+    if not all(isinstance(x, Dim | float) for x in arguments) or not isinstance(blocks, Dim):
+        raise TypeError("a kernel's blocks are a dim, and its arguments are dims or floats")
+    if not all(isinstance(x, Tensor) for x in inputs) or not 1 <= threads <= 1024:
+        raise ValueError("a kernel takes tensors as inputs, and has 1 to 1024 threads")
+    template = [x if isinstance(x, int) else constant(0, np.dtype(x)).dtype for x in template]
     dense = tuple(map(_dense, inputs))
     settings = blocks, threads, shared_bytes, tuple(arguments), tuple(template)
     call = Kernel(source, function, dense, *settings)

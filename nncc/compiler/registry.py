@@ -18,6 +18,7 @@ import importlib
 import inspect
 import pkgutil
 import runpy
+import traceback
 import typing
 from collections.abc import Callable, Iterable, Sequence
 from contextvars import ContextVar
@@ -62,7 +63,29 @@ class Operator:
     def parameters(self) -> list[inspect.Parameter]:
         return list(inspect.signature(self.function, eval_str=True).parameters.values())
 
+    @property
+    def is_plugin(self) -> bool:
+        return not self.function.__module__.startswith("nncc.")
+
     def __call__(self, node: Node, inputs: Sequence[Any], attributes: dict[str, Any]) -> Any:
+        if not self.is_plugin:
+            return self._run(node, inputs, attributes)
+        if self.domain and not self.reference:  # ONNX has one for each standard operator
+            hint = "give @nncc.op a NumPy function as reference=, for verify and the golden data"
+            raise NnccError(f"the plugin for {self.name} has no reference", hint=hint)
+        try:
+            results = self._run(node, inputs, attributes)
+            for result in results if isinstance(results, list | tuple) else [results]:
+                if not isinstance(result, Tensor):
+                    raise TypeError(f"it returned a {type(result).__name__}, not a Tensor")
+            return results
+        except NnccError:
+            raise
+        except Exception as error:
+            place = _place(error, self.function.__code__.co_filename)
+            raise NnccError(f"the plugin for {self.name} failed: {error!r}", hint=place) from error
+
+    def _run(self, node: Node, inputs: Sequence[Any], attributes: dict[str, Any]) -> Any:
         """Binds the node's inputs and attributes to the function's parameters, and runs it."""
         waiting, unused = list(inputs), dict(attributes)
         provided = {"outputs": len(node.outputs), "version": node.version}
@@ -153,7 +176,7 @@ def load_plugins(paths: Iterable[Path] = ()) -> Registry:
     finally:
         _collecting.reset(token)
     registry = Registry({})
-    for operator in found:
+    for operator in sorted(found, key=lambda operator: operator.is_plugin):
         registry.operators.setdefault((operator.domain, operator.name), []).append(operator)
     return registry
 
@@ -179,14 +202,23 @@ def _import_modules() -> None:
     for module in pkgutil.iter_modules(package.__path__, package.__name__ + "."):
         importlib.import_module(module.name)
     for entry in sorted(entry_points(group="nncc.operators"), key=lambda entry: entry.name):
-        entry.load()
+        try:
+            entry.load()
+        except Exception as error:
+            raise NnccError(f"cannot load the installed plugin {entry.value}: {error!r}") from error
 
 
 def _run_plugin(path: Path) -> None:
     try:
         runpy.run_path(str(path))
     except Exception as error:
-        raise NnccError(f"cannot load the plugin {path}: {error!r}") from error
+        problem = f"cannot load the plugin {path}: {error!r}"
+        raise NnccError(problem, hint=_place(error, str(path))) from error
+
+
+def _place(error: Exception, file: str) -> str | None:
+    lines = [x.lineno for x in traceback.extract_tb(error.__traceback__) if x.filename == file]
+    return f"see line {lines[-1]} of {file}" if lines else None
 
 
 def _kinds(parameter: inspect.Parameter) -> set[Any]:

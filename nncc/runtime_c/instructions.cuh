@@ -128,7 +128,7 @@ NNCC_INLINE void release_next_kernel() { asm volatile("griddepcontrol.launch_dep
 NNCC_INLINE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 NNCC_INLINE void cluster_sync() {
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 // The same place in the shared memory of the cluster's block `rank`.

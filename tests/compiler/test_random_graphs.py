@@ -140,4 +140,8 @@ def test_random_graph(seed):
         "arch": [rng.choice(["sm_53", "sm_87", "sm_90"])],
         "winograd": rng.choice(["auto", "f2", "f4"]),
     }
-    assert_matches_onnxruntime(draft.model(outputs), draft.inputs, **options)
+    model = draft.model(outputs)
+    if seed % 2:  # the same graph with its sizes known only at run time
+        model = graph_model(draft.nodes, {"x": ("n", "c", "h", "w")}, outputs, draft.weights)
+        options["dims"] = {"n": "1..3", "c": "1..16", "h": "2..20", "w": "1..9"}
+    assert_matches_onnxruntime(model, draft.inputs, **options)
