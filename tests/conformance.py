@@ -78,7 +78,7 @@ def _array(value: object) -> np.ndarray:
 
 
 def page() -> str:
-    defined = set(load_plugins().operators)
+    defined = {*load_plugins().operators, ("ai.onnx.ml", "ZipMap")}  # which the loader removes
     schemas = {(schema.domain, schema.name): schema for schema in defs.get_all_schemas()}
     expanded = {
         key
