@@ -77,7 +77,7 @@ class Operator:
             results = self._run(node, inputs, attributes)
             for result in results if isinstance(results, list | tuple) else [results]:
                 if not isinstance(result, Tensor):
-                    raise TypeError(f"it returned a {type(result).__name__}, not a Tensor")
+                    raise TypeError(f"it returned {type(result).__name__}, not Tensor")
             return results
         except NnccError:
             raise
