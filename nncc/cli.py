@@ -278,6 +278,33 @@ def tune(
     )
 
 
+@app.command()
+def inspect(
+    path: Annotated[Path, Argument(metavar="MODEL|DIR", help="An ONNX file, or a project.")],
+    json: Json = None,
+    html: Annotated[Path | None, Option(metavar="FILE", help="Write a report, one page.")] = None,
+) -> None:
+    """Show a model's shapes and operators, or a project's launches.
+
+    \b
+      nncc inspect resnet18.onnx
+      nncc inspect resnet --html report.html
+    """
+    from nncc import console
+    from nncc.tools import inspect, report, reports
+
+    summary: inspect.ModelSummary | inspect.ProjectSummary
+    if path.is_dir():
+        console.show_project(summary := inspect.inspect_project(path))
+    else:
+        console.show_model(summary := inspect.inspect_model(path))
+    if json:
+        fields = asdict(summary)
+        reports.write_json(json, fields.pop("plan", {}) | fields)
+    if html:
+        html.write_text(report.to_html(summary), encoding="utf-8", errors="replace")
+
+
 @app.command("eval")
 def evaluate(
     directory: Project,

@@ -11,14 +11,16 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from nncc.plan import Plan
 from nncc.tools import Progress, silent
 
 if TYPE_CHECKING:
     from nncc.tools.bench import Benchmark
     from nncc.tools.evaluate import Evaluation
+    from nncc.tools.inspect import ModelSummary, ProjectSummary
     from nncc.tools.verify import Check, Report
 
-_COLOURS = {"ok": "green", "WRONG": "bold red"}
+_COLOURS = {"ok": "green", "WRONG": "bold red", "UNSUPPORTED": "bold red"}
 _MAX_ITERATIONS = 20
 
 
@@ -106,3 +108,41 @@ def show_evaluation(result: "Evaluation") -> None:
             print(f"{name} accuracy {share:.2%}")
     if weighted:
         print(f"loss {result.loss:.6g}")
+
+
+def show_model(model: "ModelSummary") -> None:
+    renamed = [f'{x} is "{name}"' for x, name in model.dimensions.items() if x != name]
+    _show_interface(model, renamed)
+    rows = [(x.operator, x.count, "" if x.supported else "UNSUPPORTED") for x in model.operators]
+    table(("operator", ">nodes", ""), rows)
+    lines = [f"note: {note}" for note in model.notes]
+    if model.problem:
+        lines.append(f"It does not compile as it is, so shapes are as declared: {model.problem}")
+    print(printable("\n".join(["", *lines, model.command])))
+
+
+def show_project(project: "ProjectSummary") -> None:
+    plan = project.plan
+    ranges = [
+        f"{d.identifier} is {d.low}..{d.high}{f'/{d.step}' * (d.step > 1)}" for d in plan.dimensions
+    ]
+    _show_interface(plan, ranges)
+    rows = []
+    for x in plan.launches:
+        kernel = "\n".join(filter(None, (f"{x.kind} {x.tile}", x.reason)))
+        rows.append((x.name, "\n".join(x.nodes), kernel, f"{x.operations:,}", f"{x.bytes:,}"))
+    table(("launch", "nodes", "kernel", ">operations", ">bytes"), rows)
+    print(f"\n{plan.weights_bytes:,} bytes of weights, {plan.workspace_bytes:,} of workspace")
+
+
+def _show_interface(model: "ModelSummary | Plan", dimensions: Sequence[str]) -> None:
+    from nncc.arrays import shown  # here, so that an error need not wait for NumPy
+
+    rows = [
+        (role, x.name, x.dtype, "?" if x.shape is None else shown(x.shape))
+        for role, ports in (("input", model.inputs), ("output", model.outputs))
+        for x in ports
+    ]
+    table(("", "name", "type", "shape"), rows)
+    needs = [f"{x.node} needs {x.condition}" for x in model.constraints]
+    print(printable("\n".join([*dimensions, *needs, ""])))

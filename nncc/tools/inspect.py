@@ -1,0 +1,183 @@
+"""What there is to know about a model before it is built, and about a project after."""
+
+import json
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from onnx import TensorProto, ValueInfoProto
+
+from nncc import loader
+from nncc.compiler.graph import Graph, Model, Node
+from nncc.compiler.lower import Program, lower, unsupported
+from nncc.compiler.registry import NeedsConstant, Registry, load_plugins
+from nncc.compiler.tensor import Tensor
+from nncc.errors import NnccError
+from nncc.loader.inputs import declared_shape
+from nncc.manifest import read_manifest
+from nncc.options import Options, Range, parse_options
+from nncc.plan import Constraint, Dimension, Plan, Size
+
+# Upper bounds to try, for leading dimensions and for the others. Wide ones keep the formulas
+# general, and narrower ones follow because a tensor's size is limited.
+_WIDE = ((64, 8192), (8, 1024), (2, 128), (2, 32))
+_SUGGESTED = ((8, 256), (8, 1024), (1, 8192), (1, 32))
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str
+    dtype: str
+    shape: tuple[Size, ...] | None  # None when even the rank is unknown
+
+
+@dataclass(frozen=True)
+class Usage:
+    operator: str
+    count: int
+    supported: bool
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    name: str
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    tensors: Sequence[Value]  # what each node of the main graph computes
+    dimensions: Mapping[str, str]  # each identifier in the formulas, and its name for --dim
+    constraints: Sequence[Constraint]
+    operators: tuple[Usage, ...]
+    notes: tuple[str, ...]
+    problem: str | None  # why the shapes are only those that the file declares
+    command: str
+
+
+@dataclass(frozen=True)
+class ProjectSummary:
+    plan: Plan
+    lifetimes: Mapping[str, tuple[int, int]]  # each arena buffer's first and last launch
+    verify: Any  # each tool's JSON, or None
+    bench: Any
+
+
+def inspect_project(directory: Path) -> ProjectSummary:
+    plan, lifetimes = read_manifest(directory), dict[str, tuple[int, int]]()
+    arena = {buffer.identifier for buffer in plan.buffers if buffer.space == "arena"}
+    for index, launch in enumerate(plan.launches):
+        for name in filter(arena.__contains__, launch.arguments):
+            lifetimes[name] = lifetimes.get(name, (index,))[0], index
+    results = (_recall(directory, plan, tool) for tool in ("verify", "bench"))
+    return ProjectSummary(plan, lifetimes, *results)
+
+
+def _recall(directory: Path, plan: Plan, tool: str) -> Any:
+    """A tool's latest results, unless they are damaged or the project has changed since."""
+    path = directory / "build" / f"{tool}.json"
+    files = [directory / "weights.bin", *directory.glob("src/*"), *directory.glob("runtime/*")]
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        data, written = json.loads(path.read_bytes()), path.stat().st_mtime
+        untouched = all(file.stat().st_mtime <= written for file in files)
+        return data if untouched and data["layout_hash"] == plan.layout_hash else None
+    return None
+
+
+def inspect_model(path: Path) -> ModelSummary:
+    name, registry = parse_options(path).name, load_plugins()
+    prepared = loader.prepare(loader.read_model(path)[0], Options())
+    inputs, outputs = ([*map(_declared, x)] for x in (prepared.graph.input, prepared.graph.output))
+    # Any range makes the loader name a dimension, and _lower_within replaces it.
+    shapes = {
+        x.name: tuple(Range(n, n) if isinstance(n, int) else Range(1, 2) for n in x.shape or ())
+        for x in inputs
+    }
+    model = loader.to_model(prepared, Options(shapes=shapes))
+    missing = unsupported(model, registry)
+    nodes = [node for body in (model.graph, *model.functions.values()) for node in _nodes(body)]
+    counts, lacking = Counter(map(_operator, nodes)), set(map(_operator, missing))
+    operators = tuple(Usage(kind, n, kind not in lacking) for kind, n in counts.most_common())
+    flags = [x for v in inputs if v.shape is None for x in ("--shape", f"{v.name}=SHAPE")]
+    program, problem, suggested = None, None, _bounded(model, *_SUGGESTED[0])
+    try:
+        if flags:
+            raise NnccError("an input has no shape", hint="give it with --shape")
+        _, program = _lower_within(model, registry, _WIDE)
+        if program.dimensions:
+            suggested, _ = _lower_within(model, registry, _SUGGESTED)
+    except NnccError as error:
+        problem = None if program else str(error)
+        needed = error.inputs if isinstance(error, NeedsConstant) else ()
+        flags += [x for input_name in needed for x in ("--const", f"{input_name}=VALUE")]
+        flags += ["--plugin", "FILE.py"] * bool(missing and problem)
+        left = tuple(port for port in suggested.inputs if port.name not in needed)
+        suggested = replace(suggested, inputs=left)
+    tensors, constraints = [], []
+    if program:
+        inputs = [_derived(x.name, x) for x in program.inputs]
+        outputs = [_derived(*pair) for pair in program.outputs]
+        made = [(x, program.named.get(x)) for node in model.graph.nodes for x in node.outputs if x]
+        tensors = [_derived(x, tensor) for x, tensor in made if isinstance(tensor, Tensor)]
+        for conditions, node in program.requirements.items():
+            constraints.append(Constraint(" or ".join(map(str, conditions)), str(node)))
+    sizes = {d.name: f"1..{d.high}" if d.high > 1 else "1" for d in _dimensions(suggested)}
+    for port, value in zip(model.inputs, inputs, strict=True):
+        pairs = zip(port.shape, value.shape or (), strict=True)
+        sizes |= {d.name: str(n) for d, n in pairs if isinstance(d, Dimension) and type(n) is int}
+    flags += [x for pair in sizes.items() for x in ("--dim", "=".join(pair))]
+    file = f"./{path}" if str(path).startswith("-") else str(path)
+    command = shlex.join(["nncc", "build", file, "-o", name, *flags])
+    names = {d.identifier: d.name for d in (program.dimensions.values() if program else ())}
+    notes = (*model.notes, *(program.notes if program else ()))
+    found = inputs, outputs, tensors, names, constraints, operators
+    return ModelSummary(name, *found, notes, problem, command)
+
+
+def _lower_within(
+    model: Model, registry: Registry, bounds: Sequence[tuple[int, int]]
+) -> tuple[Model, Program]:
+    """The model at the first of the bounds that it can be lowered for."""
+    errors = []
+    for pair in bounds if _dimensions(model) else bounds[:1]:
+        try:
+            return (trial := _bounded(model, *pair)), lower(trial, registry)
+        except NnccError as error:
+            errors.append(error)
+    raise min(errors, key=lambda error: "past the limit" in error.message)
+
+
+def _bounded(model: Model, leading: int, other: int) -> Model:
+    first = {port.shape[0] for port in model.inputs if port.shape}
+    wide: dict[int | Dimension, Dimension] = {
+        d: replace(d, high=leading if d in first else other) for d in _dimensions(model)
+    }
+    inputs = (replace(x, shape=tuple(wide.get(n, n) for n in x.shape)) for x in model.inputs)
+    return replace(model, inputs=tuple(inputs))
+
+
+def _dimensions(model: Model) -> list[Dimension]:
+    return [size for port in model.inputs for size in port.shape if isinstance(size, Dimension)]
+
+
+def _nodes(body: Graph) -> Iterator[Node]:
+    for node in body.nodes:
+        yield node
+        for attribute in node.attributes.values():
+            yield from _nodes(attribute) if isinstance(attribute, Graph) else ()
+
+
+def _operator(node: Node) -> str:
+    return f"{node.domain}.{node.operator}".lstrip(".")
+
+
+def _declared(value: ValueInfoProto) -> Value:
+    kind, shape = value.type.tensor_type.elem_type, declared_shape(value)
+    dtype = "?" if kind in (0, TensorProto.STRING) else loader.dtype_of(kind).name
+    return Value(value.name, dtype, shape and tuple("?" if n == "" else n for n in shape))
+
+
+def _derived(name: str, tensor: Tensor) -> Value:
+    shape = tuple(size if isinstance(size, int) else str(size) for size in tensor.shape)
+    return Value(name, tensor.dtype.name, shape)
