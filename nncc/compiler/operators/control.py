@@ -166,7 +166,7 @@ def _unrolled(body: Body, state: list[Tensor], steps: list[Tensor]) -> list[Tens
 
 def _recurrent(body: Body, state: list[Tensor], steps: list[Tensor]) -> list[Tensor] | None:
     """The whole scan as one launch, if its body is a small map of one type."""
-    given = [Input(x.shape, x.dtype, "") for x in state]
+    given: list[Tensor] = [Input(x.shape, x.dtype, "") for x in state]
     given += [Input(x.shape[1:], x.dtype, "") for x in steps]
     counters = dict(context.current.get().counters)
     try:
