@@ -1,7 +1,8 @@
 """Builds a project from a model, and packs retrained weights for a project that has shipped."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from nncc.arrays import read_npz, shown
 from nncc.compiler.pipeline import compile_model
 from nncc.compiler.registry import load_plugins
 from nncc.errors import MismatchError, NnccError
+from nncc.frameworks import Axes, to_onnx
 from nncc.loader import prepare, read_model, to_model
+from nncc.loader.protos import adopt_names
 from nncc.manifest import read_manifest
 from nncc.options import Options, Pairs, Paths, parse_options
 from nncc.plan import Plan, State
@@ -19,7 +22,7 @@ from nncc.project import golden as golden_data
 from nncc.project.emit import with_layout_hash
 from nncc.project.files import Compiled, code_files
 from nncc.project.folder import drift, write_files, write_folder
-from nncc.project.record import record_files, recorded_options
+from nncc.project.record import MODEL, record_files, recorded_options
 from nncc.project.samples import random_cases
 from nncc.project.weights import weights_file
 from nncc.reference import Reference
@@ -34,8 +37,17 @@ class Built:
     paths: tuple[Path, ...]  # the project's folder, or the files of a weight update
 
 
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError as error:
+        raise NnccError(f"there is not enough memory for this model. {error}".strip()) from None
+
+
+@_within_memory()
 def build(
-    model: Source,
+    model: object,
     output: str | os.PathLike[str],
     *,
     name: str | None = None,
@@ -54,9 +66,12 @@ def build(
     images: Pairs = (),
     check: bool = False,
     force: bool = False,
+    example_inputs: object = None,
+    dynamic_axes: Axes | None = None,
 ) -> Built:
     """Compile `model` into the folder `output`. The keywords are the flags of `nncc build`.
 
+    `model` is an ONNX file or proto, a Keras model, or a torch.nn.Module with `example_inputs`.
     With `check` nothing is written, and a folder that differs raises MismatchError.
     """
     options = parse_options(
@@ -77,7 +92,7 @@ def build(
         images=images,
     )
     directory = Path(output)
-    prepared, sources = read_model(model)
+    prepared, sources = read_model(to_onnx(model, example_inputs, dynamic_axes or {}))
     plan, compiled, notes = _compile(prepare(prepared, options), options)
     external = [path.relative_to(sources[0].parent).as_posix() for path in sources[1:]]
     files = code_files(plan, compiled, golden=True, external_data=external)
@@ -99,6 +114,7 @@ def build(
     return Built(plan, (*notes, *write_folder(directory, files, force=force)), (directory,))
 
 
+@_within_memory()
 def pack_weights(
     model: Source, project: str | os.PathLike[str], output: str | os.PathLike[str]
 ) -> Built:
@@ -106,11 +122,12 @@ def pack_weights(
     directory, path = Path(project), Path(output)
     shipped, options = read_manifest(directory), recorded_options(directory)
     prepared = prepare(read_model(model)[0], options)
+    adopt_names(prepared, read_model(directory / MODEL)[0])  # an exporter may number layers anew
     plan, compiled, notes = _compile(prepared, options)
     if plan.layout_hash != shipped.layout_hash:
         raise NnccError(
             f"this model needs other code than {directory} has: {_difference(shipped, plan)}",
-            hint="only the values of weights may change, not names, shapes or the version of nncc; "
+            hint="only weights and the names of layers may change, not shapes or nncc's version; "
             "run `nncc build` and ship the code too",
         )
     old = sorted(directory.glob("golden/case*.npz"), key=lambda p: (len(p.name), p.name))

@@ -13,7 +13,7 @@ from nncc.identifiers import Names
 from nncc.loader.protos import require_known
 from nncc.loader.tensors import check_shape, dtype_of
 from nncc.options import Options, Range
-from nncc.plan import Dimension
+from nncc.plan import HOST_NAMES, Dimension
 
 Shape = tuple[int | str, ...]  # a size, or a name, which may be empty
 _ANONYMOUS = ("", "None", "none", "?", "*", "-1")  # two of these need not be the same size
@@ -67,7 +67,7 @@ def bind_inputs(
             flag = shlex.quote(f"{shape[0]}=1..8")
             notes.append(f'dimension "{shape[0]}" of "{name}" is 1; --dim {flag} gives it a range')
     _require_bound(declared, shapes, ranges)
-    names = Names()
+    names = Names(HOST_NAMES.split())
     sizes = {name: _size(name, bounds, names) for name, bounds in ranges.items()}
     inputs = []
     for name, shape in shapes.items():

@@ -91,6 +91,25 @@ def arrange(field: Any, kept: Sequence[Any]) -> None:
     del field[len(places) :]
 
 
+def adopt_names(model: ModelProto, other: ModelProto) -> None:
+    """Names the nodes and inner tensors after those at the same places in `other`."""
+    graphs, ports = list(nested(model.graph)), {"", *output_names(model.graph)}
+    nodes = ([node for body in nested(m.graph) for node in body.node] for m in (model, other))
+    pairs = list(zip(*nodes, strict=False))
+    ends = (end for new, old in pairs for end in zip(new.output, old.output, strict=False))
+    names = {new: old for new, old in ends if old and new not in ports}
+    defined = {name for body in graphs for name in defined_names(body)}
+    if len({names.get(name, name) for name in defined}) < len(defined):
+        return  # two tensors would become one
+    for new, old in pairs:
+        new.name = old.name
+    for body in graphs:
+        for field in (field for node in body.node for field in (node.input, node.output)):
+            field[:] = [names.get(name, name) for name in field]
+        for value in (*body.input, *body.initializer, *body.output):  # type: ignore[union-attr]
+            value.name = names.get(value.name, value.name)  # type: ignore[union-attr]
+
+
 def add_note(model: ModelProto, text: str) -> None:
     model.metadata_props.add(key=f"{_NOTE}{len(model.metadata_props)}", value=text)
 

@@ -75,8 +75,13 @@ def npz_file(frame: Frame) -> Iterator[Chunk]:
 
 def binary_file(plan: Plan, frames: Iterable[Frame]) -> list[Chunk]:
     payload: list[Chunk] = []
+    high = {dimension.identifier: dimension.high for dimension in plan.dimensions}
     for frame in frames:
-        dims = [frame.dims[dimension.identifier] for dimension in given_dimensions(plan)]
+        inputs, sizes = dict(frame.inputs), dict(frame.dims)
+        for port in plan.inputs:
+            if port.pitch:
+                inputs[port.name], sizes[port.pitch] = _padded(inputs[port.name], high[port.pitch])
+        dims = [sizes[dimension.identifier] for dimension in given_dimensions(plan)]
         payload.append(np.array(dims, "<i4").tobytes())
         counts = _counts(plan, frame.outputs)
         counters = {
@@ -85,7 +90,7 @@ def binary_file(plan: Plan, frames: Iterable[Frame]) -> list[Chunk]:
         for tensor in tensors(plan):
             name, limits = tensor.port.name, (0.0, 0.0)
             if tensor.is_input:
-                array = frame.inputs.get(name, np.empty(0))
+                array = inputs.get(name, np.empty(0))
             elif name in frame.outputs:
                 array = frame.outputs[name]
                 limits = _limits(array, TOLERANCES[plan.precision], frame.steps.get(name, 0))
@@ -93,6 +98,13 @@ def binary_file(plan: Plan, frames: Iterable[Frame]) -> list[Chunk]:
                 array = np.array(counters.get(tensor.identifier, counters.get(name, [])), "<i4")
             payload += [EXPECTATION.pack(array.nbytes, *limits), raw(array)]
     return with_header(MAGIC, plan, payload)
+
+
+def _padded(image: Array, widest: int) -> tuple[Array, int]:
+    """The rows with a few white bytes after each, which a run must skip, and their pitch."""
+    rows = image.reshape(-1, image.shape[2] * image.shape[3])
+    pitch = min(rows.shape[1] + 5, widest)
+    return np.pad(rows, ((0, 0), (0, pitch - rows.shape[1])), constant_values=255), pitch
 
 
 def _counts(plan: Plan, outputs: Arrays) -> dict[str, int]:
