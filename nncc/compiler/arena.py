@@ -1,8 +1,9 @@
 """Places buffers in one arena, so that those alive at the same time never overlap."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 ALIGNMENT = 128  # a line of the cache
 
@@ -31,15 +32,13 @@ def place(buffers: Sequence[Lifetime]) -> tuple[list[int], int]:
 
 
 def _first_fit(buffers: Sequence[Lifetime], order: Sequence[int]) -> tuple[list[int], int]:
-    taken: dict[int, list[tuple[int, int]]] = defaultdict(list)  # spans, by launch
-    offsets, total = [0] * len(buffers), 0
-    for n in order:
-        size, launches = aligned(buffers[n].bytes), range(buffers[n].first, buffers[n].last + 1)
-        for start, end in sorted({span for launch in launches for span in taken[launch]}):
-            if start >= offsets[n] + size:
-                break
-            offsets[n] = max(offsets[n], end)
-        for launch in launches:
-            taken[launch].append((offsets[n], offsets[n] + size))
-        total = max(total, offsets[n] + size)
-    return offsets, total
+    first, last = (np.array([getattr(buffers[n], end) for n in order]) for end in ("first", "last"))
+    starts, ends = np.zeros((2, len(order)), np.int64)
+    for turn, n in enumerate(order):
+        alive = np.flatnonzero((first[:turn] <= last[turn]) & (last[:turn] >= first[turn]))
+        alive = alive[np.argsort(starts[alive], kind="stable")]
+        free = np.maximum.accumulate(np.append(0, ends[alive]))  # where each gap would start
+        size = aligned(buffers[n].bytes)
+        starts[turn] = free[np.argmax(np.append(free[:-1] + size <= starts[alive], True))]
+        ends[turn] = starts[turn] + size
+    return starts[np.argsort(order)].tolist(), int(ends.max(initial=0))
