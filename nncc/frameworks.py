@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from nncc.errors import NnccError
-from nncc.loader.protos import bodies, require_known
+from nncc.loader.protos import bodies, input_names, require_known
 
 Axes = Mapping[str, Mapping[int, str]]  # by input, the names of its dynamic axes
 
@@ -41,6 +41,11 @@ def to_onnx(model: Any, examples: Any, axes: Axes) -> str | os.PathLike[str] | o
     except Exception as error:  # each exporter has its own kinds
         problem = f"cannot export the model to ONNX: {error.__cause__ or error}"
         raise NnccError(problem, hint=hint if isinstance(error, ImportError) else None) from error
+    for value in exported.graph.input:
+        names = {0: "batch", **axes.get(value.name, {})}
+        for axis, size in enumerate(value.type.tensor_type.shape.dim):
+            if not size.HasField("dim_value"):  # in place of a name like unk__44 or s97
+                size.dim_param = names.get(axis, "")
     # Stack traces would put this machine's paths into the project.
     for body in bodies(exported):
         for part in (body, *body.node, *body.value_info):
@@ -60,14 +65,13 @@ def _from_torch(model: Any, examples: Any, axes: Axes) -> onnx.ModelProto:
 
     keywords = {k: tensor(x) for k, x in examples.items()} if isinstance(examples, Mapping) else {}
     given = () if keywords else examples if isinstance(examples, tuple | list) else (examples,)
-    arguments = tuple(map(tensor, given))
-    names = inspect.signature(model.forward).bind(*arguments, **keywords).arguments
-    require_known("dynamic_axes", "input", axes, names)
-    shapes = {name: axes.get(name) for name in names} if axes else None
+    call = inspect.signature(model.forward).bind(*map(tensor, given), **keywords)
+    require_known("dynamic_axes", "input", axes, call.arguments)
+    shapes = {name: axes.get(name) for name in call.arguments} if axes else None
     modes = [(part, part.training) for part in model.modules()]
     try:
-        settings = {"kwargs": keywords, "dynamic_shapes": shapes, "dynamo": True, "verbose": False}
-        program = torch.onnx.export(model.eval(), arguments, **settings)
+        settings = {"dynamic_shapes": shapes, "dynamo": True, "verbose": False}
+        program = torch.onnx.export(model.eval(), call.args, kwargs=call.kwargs, **settings)
     finally:
         for part, training in modes:
             part.training = training
@@ -81,14 +85,10 @@ def _from_torch(model: Any, examples: Any, axes: Axes) -> onnx.ModelProto:
 def _from_keras(model: Any, examples: Any, axes: Axes) -> onnx.ModelProto:
     if examples is None and not getattr(model, "inputs", None):
         raise NnccError("this Keras model has no keras.Input", hint="pass example_inputs=x")
-    model(model.input if examples is None else examples)  # the exporter refuses one never called
+    # The exporter refuses a model that was never called, and until then a Sequential has no input.
+    model(getattr(model, "input", model.inputs[0]) if examples is None else examples)
     with tempfile.TemporaryDirectory() as folder:
         model.export(file := str(Path(folder) / "model.onnx"), format="onnx", verbose=False)
         exported = onnx.load(file)
-    require_known("dynamic_axes", "input", axes, [value.name for value in exported.graph.input])
-    for value in exported.graph.input:
-        names = {0: "batch", **axes.get(value.name, {})}
-        for axis, size in enumerate(value.type.tensor_type.shape.dim):
-            if not size.HasField("dim_value"):  # in place of a name like unk__44
-                size.dim_param = names.get(axis, "")
+    require_known("dynamic_axes", "input", axes, input_names(exported.graph))
     return exported

@@ -1,0 +1,112 @@
+"""From a training script's own objects to a verified project. Each test needs its framework."""
+
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import assert_close, graph_model, normal
+
+import nncc
+from nncc.errors import NnccError
+from nncc.tools.verify import verify
+
+
+@pytest.fixture
+def torch():
+    pytest.importorskip("onnxscript")
+    module = pytest.importorskip("torch")
+    module.manual_seed(0)
+    return module
+
+
+@pytest.fixture
+def keras():
+    pytest.importorskip("tf2onnx")
+    module = pytest.importorskip("keras")
+    module.utils.set_random_seed(0)
+    return module
+
+
+def verified_run(project, inputs):
+    assert verify(project, "cpu").passed
+    with nncc.load(project, "cpu") as model:
+        return model.run(inputs)
+
+
+def test_a_module_is_built_for_inference_and_left_in_its_modes(torch, tmp_path):
+    nn = torch.nn
+    layers = nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.Dropout(), nn.Flatten()
+    module, x = nn.Sequential(*layers, nn.Linear(144, 5)), normal(3, 3, 8, 8)
+    module(torch.tensor(x))  # moves the running statistics
+    module[2].eval()
+    modes = [part.training for part in module.modules()]
+    flags = {"dynamic_axes": {"input": {0: "batch"}}, "dims": {"batch": "1..4"}}
+    nncc.build(module, tmp_path, example_inputs=torch.tensor(x[:1]), **flags)
+    assert [part.training for part in module.modules()] == modes
+    want = module.eval()(torch.tensor(x)).detach().numpy()
+    assert_close(verified_run(tmp_path, {"input": x}), {"output": want})
+    assert b".py" not in (tmp_path / "reference" / "model.onnx").read_bytes()
+    nncc.build(module, tmp_path, example_inputs=torch.tensor(x[:1]), check=True, **flags)
+
+
+def test_a_module_takes_keywords_and_gives_several_outputs(torch, tmp_path):
+    class Pair(torch.nn.Module):
+        def forward(self, a, b):
+            return a + b, (a * b).sum(0)
+
+    a, b = normal(5, 3), normal(3)
+    flags = {"dynamic_axes": {"a": {0: "rows"}}, "dims": {"rows": "1..8"}}
+    nncc.build(Pair(), tmp_path, example_inputs={"b": b, "a": a[:2]}, **flags)
+    want = {"output_0": a + b, "output_1": (a * b).sum(0)}
+    assert_close(verified_run(tmp_path, {"a": a, "b": b}), want)
+
+
+def test_a_module_that_cannot_be_exported_is_refused(torch, tmp_path):
+    module = torch.nn.Linear(4, 2)
+    with pytest.raises(NnccError, match="example_inputs"):
+        nncc.build(module, tmp_path)
+    with pytest.raises(NnccError, match='no input "x"'):
+        nncc.build(module, tmp_path, example_inputs=normal(2, 4), dynamic_axes={"x": {0: "n"}})
+    with pytest.raises(NnccError, match="cannot export"):
+        nncc.build(module, tmp_path, example_inputs=normal(2, 7))
+    assert module.training
+
+
+def test_a_keras_model_keeps_its_open_sizes(keras, tmp_path):
+    layers = keras.layers
+    body = layers.Conv1D(4, 3), layers.Dropout(0.5), layers.GlobalMaxPooling1D(), layers.Dense(5)
+    model = keras.Sequential([keras.Input((None, 2), name="sound"), *body])
+    flags = {"dynamic_axes": {"sound": {1: "time"}}, "dims": {"batch": "1..4", "time": "3..20"}}
+    nncc.build(model, tmp_path, **flags)
+    [got] = verified_run(tmp_path, {"sound": (x := normal(3, 11, 2))}).values()
+    assert_close(got, np.asarray(model(x)))
+
+
+def test_a_subclassed_keras_model_needs_an_example(keras, tmp_path):
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = keras.layers.Dense(3, activation="tanh")
+
+        def call(self, x):
+            return self.dense(x)
+
+    model, x = Net(), normal(1, 6)
+    with pytest.raises(NnccError, match="example_inputs"):
+        nncc.build(model, tmp_path)
+    [port] = nncc.build(model, tmp_path, example_inputs=x).plan.inputs
+    [got] = verified_run(tmp_path, {port.name: x}).values()
+    assert_close(got, np.asarray(model(x)))
+
+
+def test_other_objects_are_refused(tmp_path):
+    with pytest.raises(NnccError, match="cannot build a dict"):
+        nncc.build({}, tmp_path)
+    with pytest.raises(NnccError, match="only for PyTorch and Keras"):
+        nncc.build(graph_model("y = Relu(x)", {"x": (2,)}), tmp_path, example_inputs=normal(2))
+
+
+def test_no_framework_is_imported():
+    script = "import sys, nncc.api; sys.exit(bool({'torch', 'keras'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
