@@ -29,6 +29,7 @@ class Attention:
     product: Product  # within the score
     query: Value
     key: Value
+    hides: bool  # a row that is wholly masked gives zeros, and not NaN
 
 
 def find_attention(fused: Fused) -> dict[Stage, Attention]:
@@ -45,7 +46,8 @@ def _match(form: Form, private: dict[Tensor, Stage]) -> Attention | None:
     if not isinstance(weights, Load) or weights.tensor not in private or len(form.depth) != 1:
         return None
     [position], softmax = form.depth, private[weights.tensor]
-    logit = _logit(_inlined(softmax, weights), position)
+    probability = _unguarded(guarded := _inlined(softmax, weights))
+    logit = _logit(probability, position)
     if logit is None or logit.dtype not in (FLOAT16, FLOAT32):
         return None
     match [x for x in scalar.loads(logit) if x.tensor in private and private[x.tensor].form]:
@@ -61,7 +63,13 @@ def _match(form: Form, private: dict[Tensor, Stage]) -> Attention | None:
     fits = all(isinstance(size, int) and size <= LARGEST_HEAD for size in heads)
     if not fits or position in query.symbols or not key.symbols.isdisjoint(form.rows):
         return None
-    return Attention((first, softmax), score, product, query, key)
+    return Attention((first, softmax), score, product, query, key, probability is not guarded)
+
+
+def _unguarded(x: Value) -> Value:
+    """PyTorch exports the softmax of attention as where(isnan(p), 0, p)."""
+    p = x.operands[-1] if x.operands else x
+    return p if x is scalar.where(~scalar.equal(p, p), 0, p) else x
 
 
 def _inlined(stage: Stage, load: Load) -> Value:

@@ -30,14 +30,16 @@ NNCC_INLINE void attention(const Op& op, int block) {
   release_next_kernel();
   wait_for_previous_kernel();
   for (int i = thread; i < Rows * Depth; i += Threads) {
-    fetch(queries + i / Depth * Pitch + i % Depth * Chunk, op.query(g, query_at(i / Depth), i % Depth));
+    const int row = i / Depth, k = i % Depth;
+    fetch(queries + row * Pitch + k * Chunk, op.query(g, query_at(row), k));
   }
 
   float sums[1][Op::Columns / 8][4] = {}, totals[2] = {}, peaks[2] = {-infinity(), -infinity()};
   for (int first = 0; first < op.keys(); first += Keys) {
     const auto key_at = [&](int row) { return minimum(first + row, op.keys() - 1); };
     for (int i = thread; i < Keys * Depth; i += Threads) {
-      fetch(keys + i / Depth * Pitch + i % Depth * Chunk, op.key(g, key_at(i / Depth), i % Depth));
+      const int row = i / Depth, k = i % Depth;
+      fetch(keys + row * Pitch + k * Chunk, op.key(g, key_at(row), k));
     }
     copy_commit();
     Vector<Element, Chunk> held[Loads];
@@ -55,7 +57,8 @@ NNCC_INLINE void attention(const Op& op, int block) {
     }
 
     float scores[1][Keys / 8][4] = {};
-    NNCC_UNROLL_BY(Op::Math::Short ? Depth / 2 : 1) for (int k = 0; k < Op::Depth; k += 2 * Chunk) {
+    NNCC_UNROLL_BY(Op::Math::Short ? Depth / 2 : 1)
+    for (int k = 0; k < Op::Depth; k += 2 * Chunk) {
       const auto rows = [&](int row) { return queries + (warp_row + row) * Pitch + k; };
       Op::Math::template multiply<Pitch>(scores, rows, keys + k, lane);
     }
@@ -76,13 +79,15 @@ NNCC_INLINE void attention(const Op& op, int block) {
       totals[h] *= scale;
       NNCC_UNROLL for (int i = 0; i < Op::Columns / 4; ++i) sums[0][i / 2][h * 2 + i % 2] *= scale;
       NNCC_UNROLL for (int j = 0; j < Keys / 8; ++j) {
-        const float a = expf(scores[0][j][h * 2] - shift), b = expf(scores[0][j][h * 2 + 1] - shift);
+        const float* const pair = scores[0][j] + h * 2;
+        const float a = expf(pair[0] - shift), b = expf(pair[1] - shift);
         totals[h] += a + b;
         store(weights + row * KeyPitch + j * 8 + lane % 4 * 2, Vector<Element, 2>{{a, b}});
       }
     }
     __syncthreads();
-    NNCC_UNROLL_BY(Op::Math::Short ? Keys / Chunk / 2 : 1) for (int k = 0; k < Keys; k += 2 * Chunk) {
+    NNCC_UNROLL_BY(Op::Math::Short ? Keys / Chunk / 2 : 1)
+    for (int k = 0; k < Keys; k += 2 * Chunk) {
       const auto rows = [&](int row) { return weights + (warp_row + row) * KeyPitch + k; };
       Op::Math::template multiply<KeyPitch>(sums, rows, values + k, lane);
     }
@@ -93,10 +98,11 @@ NNCC_INLINE void attention(const Op& op, int block) {
     totals[h] += __shfl_xor_sync(~0u, totals[h], 2);
     const int row = top + warp_row + h * 8 + lane / 4;
     const float scale = 1.f / totals[h];
+    const bool zero = Op::MaskedRowsAreZero && !(totals[h] > 0.f);
     NNCC_UNROLL for (int i = 0; i < Op::Columns / 4; i += Op::Width) {
       const int column = i / 2 * 8 + lane % 4 * 2 + i % 2;
       Vector<float, Op::Width> sum;
-      NNCC_LANES(Op::Width) sum[lane] = sums[0][i / 2][h * 2 + i % 2 + lane] * scale;
+      NNCC_LANES(Op::Width) sum[lane] = zero ? 0.f : sums[0][i / 2][h * 2 + i % 2 + lane] * scale;
       if (row < op.rows() && column < op.columns()) op.finish(g, row, column / Op::Width, sum);
     }
   }

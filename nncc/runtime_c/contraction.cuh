@@ -203,7 +203,8 @@ NNCC_INLINE void contraction(const Op& op, int block) {
     NNCC_LANES(Width) total[lane] = bias[lane];
     NNCC_UNROLL for (int layer = 0; layer < T::Split * T::WarpsDeep; ++layer) {
       const Sum* const from = T::Split > 1 ? cluster_peer(partial, layer / T::WarpsDeep) : partial;
-      const auto term = load<Width>(from + (layer % T::WarpsDeep * T::Rows + row) * SumPitch + column);
+      const int line = layer % T::WarpsDeep * T::Rows + row;
+      const auto term = load<Width>(from + line * SumPitch + column);
       NNCC_LANES(Width) total[lane] += term[lane];
     }
     op.finish(g, top + row, n, total, residual);

@@ -48,7 +48,9 @@ struct TensorCores {
     constexpr int Width = 16 / sizeof(T);
     b += (lane % 8 + lane / 16 * 8) * Pitch + lane / 8 % 2 * Width;
     Instruction rows[Down], columns[Across / 2];
-    NNCC_UNROLL for (int i = 0; i < Down; ++i) rows[i].load(a(i * 16 + lane % 16) + lane / 16 * Width);
+    NNCC_UNROLL for (int i = 0; i < Down; ++i) {
+      rows[i].load(a(i * 16 + lane % 16) + lane / 16 * Width);
+    }
     NNCC_UNROLL for (int j = 0; j < Across / 2; ++j) columns[j].load(b + j * 16 * Pitch);
     NNCC_UNROLL for (int i = 0; i < Down; ++i) {
       NNCC_UNROLL for (int j = 0; j < Across; ++j) {

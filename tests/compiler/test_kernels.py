@@ -218,6 +218,25 @@ def test_attention(tmp_path, arch, precision, math):
     assert math in launch.tile
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "t = Transpose<perm = [0, 1, 3, 2]>(k) s = MatMul(q, t) a = Add(s, mask) p = Softmax(a) "
+        "n = IsNaN(p) w = Where(n, zero, p) y = MatMul(w, v)",
+        "y = Attention(q, k, v, mask)",
+    ],
+)
+def test_a_hidden_row_of_fused_attention_is_zero(tmp_path, text):
+    inputs = {name: normal(2, 3, 70, 24, seed=ord(name)) / 2 for name in "qkv"}
+    inputs["mask"] = np.where(normal(2, 1, 70, 70) > 0, 0, -np.inf).astype(np.float32)
+    inputs["mask"][1, 0, 5] = -np.inf
+    model = graph_model(text, inputs, initializers={"zero": np.float32(0)}, opset=23)
+    np.savez(tmp_path / "golden.npz", **inputs)
+    plan = check(tmp_path, model, golden=[tmp_path / "golden.npz"])
+    assert "attention" in [launch.kind for launch in plan.launches]
+    assert not np.load(tmp_path / "project/golden/case0.npz")["y"][1, :, 5].any()
+
+
 def test_query_key_and_value_share_a_launch():
     plan = compiled(attention_model(128, 64, 6), archs=["sm_90"], precision="fp16").plan
     kinds = [launch.kind for launch in plan.launches if launch.kind != "map"]  # of the mask

@@ -56,7 +56,14 @@ def attention(found: Attention, parts: Contraction, job: Job) -> Work | None:
     sizes = {"rows": rows, "keys": keys, "columns": columns}
     return Work(
         "attention",
-        (Step("attention", settings | {"width": lane.extent}, sizes, functions),),
+        (
+            Step(
+                "attention",
+                settings | {"width": lane.extent, "hides": found.hides},
+                sizes,
+                functions,
+            ),
+        ),
         parts.stage.targets,
         tuple(dict.fromkeys(node for s in (*found.absorbed, parts.stage) for node in s.nodes)),
         blocks=batch * ceil_div(rows, ROWS),
