@@ -1,5 +1,6 @@
 """Builds a project from a model, and packs retrained weights for a project that has shipped."""
 
+import gc
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -38,14 +39,19 @@ class Built:
 
 
 @contextmanager
-def _within_memory() -> Iterator[None]:
+def _managing_memory() -> Iterator[None]:
+    """Full collections walk the whole graph again and again, so only young objects get any."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(20_000, 4, 1 << 30)
     try:
         yield
     except MemoryError as error:
         raise NnccError(f"there is not enough memory for this model. {error}".strip()) from None
+    finally:
+        gc.set_threshold(*thresholds)
 
 
-@_within_memory()
+@_managing_memory()
 def build(
     model: object,
     output: str | os.PathLike[str],
@@ -114,7 +120,7 @@ def build(
     return Built(plan, (*notes, *write_folder(directory, files, force=force)), (directory,))
 
 
-@_within_memory()
+@_managing_memory()
 def pack_weights(
     model: Source, project: str | os.PathLike[str], output: str | os.PathLike[str]
 ) -> Built:
