@@ -100,7 +100,7 @@ def inspect_model(path: Path) -> ModelSummary:
     counts, lacking = Counter(map(_operator, nodes)), set(map(_operator, missing))
     operators = tuple(Usage(kind, n, kind not in lacking) for kind, n in counts.most_common())
     flags = [x for v in inputs if v.shape is None for x in ("--shape", f"{v.name}=SHAPE")]
-    program, problem, suggested = None, None, _bounded(model, *_SUGGESTED[0])
+    program, problem, fixed, suggested = None, None, False, _bounded(model, *_SUGGESTED[0])
     try:
         if flags:
             raise NnccError("an input has no shape", hint="give it with --shape")
@@ -110,6 +110,7 @@ def inspect_model(path: Path) -> ModelSummary:
     except NnccError as error:
         problem = None if program else str(error)
         needed = error.inputs if isinstance(error, NeedsConstant) else ()
+        fixed = isinstance(error, NeedsConstant) and not needed  # no range will do
         flags += [x for input_name in needed for x in ("--const", f"{input_name}=VALUE")]
         flags += ["--plugin", "FILE.py"] * bool(missing and problem)
         left = tuple(port for port in suggested.inputs if port.name not in needed)
@@ -122,7 +123,7 @@ def inspect_model(path: Path) -> ModelSummary:
         tensors = [_derived(x, tensor) for x, tensor in made if isinstance(tensor, Tensor)]
         for conditions, node in program.requirements.items():
             constraints.append(Constraint(" or ".join(map(str, conditions)), str(node)))
-    sizes = {d.name: f"1..{d.high}" if d.high > 1 else "1" for d in _dimensions(suggested)}
+    sizes = {d.name: "SIZE" if fixed else f"1..{d.high}" for d in _dimensions(suggested)}
     for port, value in zip(model.inputs, inputs, strict=True):
         pairs = zip(port.shape, value.shape or (), strict=True)
         sizes |= {d.name: str(n) for d, n in pairs if isinstance(d, Dimension) and type(n) is int}

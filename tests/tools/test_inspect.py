@@ -87,6 +87,8 @@ def test_a_model_that_does_not_lower_is_still_described(cli):
     assert "unsupported operator: my.Thing" in Path("s.html").read_text("utf-8")
     path = saved("y = Reshape(x, to)", {"x": (6,), "to": (np.int64, (2,))})
     assert inspect_model(path).command.endswith("--const to=VALUE")
+    path = saved("s = Shape(x)  f = Cast<to = 1>(s)  y = Resize(x, , f)", {"x": ("n", 3)})
+    assert inspect_model(path).command.endswith("--dim n=SIZE")
 
 
 def test_an_input_without_a_shape_asks_for_one():
