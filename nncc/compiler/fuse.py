@@ -155,8 +155,9 @@ class _Fuser:
             return False
         if not uses or traits.decodes or _is_window(tensor.body):
             return True
-        if any(use.operand for use in uses.values()):
-            return False
+        if any(use.operand for use in uses.values()):  # a scale can leave the sum, unless padded
+            whole = all(isinstance(scalar.inside(x.index, tensor.shape), Literal) for _, x in uses)
+            return whole and not traits.epilogue and scalar.as_scaled(tensor.body) is not None
         if all(map(_only_moves, scalar.walk(tensor.body))):
             return True
         if len(groups) > 1:

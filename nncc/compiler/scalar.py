@@ -296,7 +296,19 @@ def bind(kind: type[Reduce], operator: str, variables: Iterable[Symbol], body: V
         return literal(identity(operator, body.dtype), body.dtype)
     if kind is Product and not (isinstance(body, Apply) and body.operator == "multiply"):
         kind = Reduce
+    for position, factor in enumerate(body.operands if kind is Product else ()):
+        if scaled := as_scaled(factor):  # outside the sum, the factor can be copied as it lies
+            factors = [scaled[0] if n == position else x for n, x in enumerate(body.operands)]
+            return bind(kind, operator, kept, factors[0] * factors[1]) * scaled[1]
     return intern(kind, body.dtype, operator, kept, body) if kept or kind is Product else body
+
+
+def as_scaled(x: Value) -> tuple[Value, Value] | None:
+    """`x` as a load times a float that is the same for all elements."""
+    if not (isinstance(x, Apply) and x.operator == "multiply" and is_float(x.dtype)):
+        return None
+    scale, load = sorted(x.arguments, key=lambda factor: bool(factor.symbols))
+    return (load, scale) if isinstance(load, Load) and load.symbols and not scale.symbols else None
 
 
 def is_number(x: Value, number: float) -> bool:

@@ -237,6 +237,18 @@ def test_a_hidden_row_of_fused_attention_is_zero(tmp_path, text):
     assert not np.load(tmp_path / "project/golden/case0.npz")["y"][1, :, 5].any()
 
 
+def test_scaled_slices_of_a_packed_product_are_read_in_place(tmp_path):
+    model = graph_model(
+        "all = MatMul(x, w) q, k, v = Split<axis = 2, num_outputs = 3>(all) a = Mul(q, s) "
+        "t = Transpose<perm = [0, 2, 1]>(k) b = Mul(s, t) c = MatMul(a, b) p = Softmax(c) "
+        "y = MatMul(p, v)",
+        {"x": (3, 77, 32)},
+        initializers={"w": weights(32, 96), "s": np.float32([0.6])},
+    )
+    plan = check(tmp_path, model, {"x": normal(3, 77, 32)}, precision="fp16")
+    assert [launch.kind for launch in plan.launches] == ["contraction", "attention"]
+
+
 def test_query_key_and_value_share_a_launch():
     plan = compiled(attention_model(128, 64, 6), archs=["sm_90"], precision="fp16").plan
     kinds = [launch.kind for launch in plan.launches if launch.kind != "map"]  # of the mask
