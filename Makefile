@@ -1,6 +1,7 @@
 #   make demo   compiles the LeNet-5 example, verifies it, and classifies ten digits from C
 #   make test   runs the tests; PYTEST_ARGUMENTS="-k winograd" chooses some
 #   make lint   checks style and types
+#   make fuzz   builds 5,000 mutations of small models, none of which may crash nncc
 #
 # Each sets up what it needs in .venv. BACKEND=cpu or BACKEND=cuda chooses where the demo runs.
 
@@ -17,7 +18,7 @@ project := out/lenet5
 link_cpu = $(CXX) -pthread
 link_cuda = $(NVCC) -Wno-deprecated-gpu-targets
 
-.PHONY: demo test lint
+.PHONY: demo test lint fuzz
 
 demo: .venv/installed
 	$(bin)/nncc build $(example)/lenet5.onnx -o $(project) --force
@@ -34,6 +35,9 @@ lint: .venv/installed-lint
 	$(bin)/ruff check .
 	$(bin)/ruff format --check .
 	$(bin)/mypy
+
+fuzz: .venv/installed-test
+	$(bin)/python tests/fuzz.py 0 5000
 
 $(bin)/python:
 	$(PYTHON) -m venv .venv

@@ -165,7 +165,12 @@ def _frames(
     plan: Plan, prepared: ModelProto, options: Options, cases: Iterable[golden_data.Arrays]
 ) -> list[golden_data.Frame]:
     reference = Reference(prepared, load_plugins(options.plugins).references)
-    return list(golden_data.make_frames(plan, prepared, reference, cases))
+    try:
+        return list(golden_data.make_frames(plan, prepared, reference, cases))
+    except NnccError as error:
+        if error.node and not error.hint and not options.golden:
+            error.hint = "golden inputs are noise: give real ones with --golden, or use --const"
+        raise
 
 
 def _difference(old: Plan, new: Plan) -> str:

@@ -114,6 +114,22 @@ def test_a_large_reference_has_external_data(tmp_path, monkeypatch):
     assert verify(shutil.move(tmp_path / "net", tmp_path / "moved"), "cpu").passed
 
 
+def test_the_selftest_skips_padding_after_each_row_of_an_image(tmp_path, check):
+    model = graph_model("y = Relu(x)", {"x": (2, 3, 5, 4)})
+    api.build(model, tmp_path / "net", name="net", images={"x": "rgb"})
+    check(tmp_path / "net")
+    source = tmp_path / "net/src/model.cu"
+    source.write_text(source.read_text().replace("x_pitch = dims[0]", "x_pitch = 12 + 0 * *dims"))
+    with pytest.raises(AssertionError, match="differ from the golden data"):
+        check(tmp_path / "net")
+
+
+def test_a_model_that_noise_does_not_suit_asks_for_real_inputs(tmp_path):
+    model = graph_model("y = Gather(w, i)", {"i": (np.int64, (2,))}, (), {"w": normal(1, 3)})
+    with pytest.raises(NnccError, match="--golden"):
+        api.build(model, tmp_path / "net")
+
+
 def test_state_needs_two_tensors_alike(tmp_path):
     with pytest.raises(NnccError, match="two tensors alike"):
         api.build(dense(), tmp_path / "net", states={"y": "x"}, **OPTIONS)
@@ -133,6 +149,10 @@ def hostile():
 TYPES = ["float16", "float64", "int8", "uint8", "int16", "int32", "int64", "uint64", "bool"]
 CASES = {
     "hostile names": (hostile(), {"dims": {"min": "1..3"}}),
+    "dimensions named like the host's variables": (
+        graph_model("y = Relu(x)", {"x": ("dims", "model", "stream")}),
+        {"dims": dict.fromkeys(("dims", "model", "stream"), "1..3")},
+    ),
     "state": (
         graph_model("n = Add(x, h) y = Tanh(n)", {"x": ("b", 3), "h": ("b", 3)}, ["y", "n"]),
         {"dims": {"b": "1..4"}, "states": {"n": "h"}},
