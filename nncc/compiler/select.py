@@ -117,6 +117,7 @@ def _abreast(a: Work, b: Work, job: Job) -> Work | None:
         nodes=tuple(dict.fromkeys(a.nodes + b.nodes)),
         blocks=total(blocks),
         shares=tuple(blocks),
+        heavy=a.heavy or b.heavy,
         operations=a.operations + b.operations,
         questions=a.questions + b.questions,
         shared_bytes=max(a.shared_bytes, b.shared_bytes),

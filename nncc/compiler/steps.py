@@ -61,6 +61,7 @@ class Work:
     operations: int
     shared_bytes: int = 0
     cluster: int = 1
+    heavy: bool = False  # else ptxas might spill a few registers to fit one more block
     shares: tuple[Dim, ...] = ()  # the blocks of each step, when the steps run side by side
     resident: Mapping[Tensor, int] = field(default_factory=dict)  # offsets in shared memory
     call: Kernel | None = None  # hand-written, in place of steps

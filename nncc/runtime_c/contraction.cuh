@@ -158,7 +158,8 @@ NNCC_INLINE void contraction(const Op& op, int block) {
   }
 
   Sum sums[Down][Across][4] = {};
-  NNCC_UNROLL_BY(Op::MostSteps <= 12 && Op::Math::Short ? Op::MostSteps : 1)
+  constexpr bool Light = Down * Across <= 8;  // unrolling a larger tile would spill registers
+  NNCC_UNROLL_BY(Light && Op::Math::Short && Op::MostSteps <= 12 ? Op::MostSteps : 1)
   for (int step = 0; step < op.steps(); ++step) {
     copy_wait<Ahead - 1>();
     __syncthreads();
@@ -168,7 +169,8 @@ NNCC_INLINE void contraction(const Op& op, int block) {
     }
     copy_commit();
     const Element* const tiles = reinterpret_cast<const Element*>(stage(step));
-    NNCC_UNROLL for (int slice = 0; slice < Deep; ++slice) {
+    NNCC_UNROLL_BY(Op::Math::Short || Down * Across < 8 ? Deep : 1)
+    for (int slice = 0; slice < Deep; ++slice) {
       const int k = (warp_layer * Deep + slice) * 2;
       const auto rows = [&](int row) -> const Element* {
         if (!Input::Pixels) return tiles + (warp_row + row) * Pitch + k * Chunk;

@@ -100,7 +100,7 @@ def test_each_tile(tmp_path, precision, part):
     ("precision", "shape", "wanted"),
     [
         ("fp16", (3, 4, 5, 7), "split 2, patch"),
-        ("fp16", (1, 4, 23, 9), "stages, patch"),
+        ("fp16", (1, 4, 23, 9), "2, patch, Tensor"),
         ("fp32", (5, 4, 3, 2), "patch, Plain"),
         ("fp32", (2, 4, 2, 41), "split 4, patch, TensorCores"),
     ],

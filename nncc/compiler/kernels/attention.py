@@ -70,5 +70,6 @@ def attention(found: Attention, parts: Contraction, job: Job) -> Work | None:
         threads=THREADS,
         operations=2 * high(algebra.product([batch, rows, keys, found.product.extent + columns])),
         shared_bytes=shared_bytes,
+        heavy=True,
         tile=f"{ROWS} queries x {tile} keys, {math}",
     )

@@ -173,6 +173,7 @@ def contraction(parts: Contraction, job: Job, choice: Choice) -> Work:
         operations=2 * high(algebra.product([batch, rows, columns, volume(form.depth)])),
         shared_bytes=tile.shared_bytes(problem),
         cluster=tile.split,
+        heavy=tile.fragments >= 4 and problem.math not in (tiles.F16, tiles.TF32),
         tile=str(choice),
     )
 

@@ -63,6 +63,11 @@ class Tile:
     def threads(self) -> int:
         return 32 * self.warps_down * self.warps_across * self.warps_deep
 
+    @property
+    def fragments(self) -> int:
+        """The 16x16 sums that a warp keeps in registers."""
+        return self.rows * self.columns // (256 * self.warps_down * self.warps_across)
+
     def steps(self, problem: Problem) -> int:
         return ceil(problem.depth / (self.depth * self.split))
 
@@ -87,7 +92,7 @@ class Tile:
         shape = f"{self.rows}x{self.columns}x{self.depth * 16}B"
         warps = f"{self.warps_down}x{self.warps_across}x{self.warps_deep}"
         extras = f", split {self.split}" * (self.split > 1) + ", patch" * (self.patch > 0)
-        return f"{shape}, {warps} warps, {self.stages} stages{extras}"
+        return f"{shape}, {warps} warps, ring of {self.stages}{extras}"
 
 
 @dataclass(frozen=True)
@@ -167,8 +172,7 @@ def choices(problem: Problem, target: Target) -> list[Choice]:
     """The tiles that fit the target."""
     found = []
     for shape in SHAPES:
-        fragments = shape.rows * shape.columns // (256 * shape.warps_down * shape.warps_across)
-        if fragments > problem.math.fragments or shape.depth > max(4, problem.depth):
+        if shape.fragments > problem.math.fragments or shape.depth > max(4, problem.depth):
             continue
         splits = (1, 2, 4, 8) if target.clusters else (1,)
         for split, patch in itertools.product(splits, sorted({0, _patch(problem, shape.rows)})):
