@@ -12,7 +12,7 @@ from nncc.backends.toolchain import find_nvcc
 
 TOOLCHAINS = Path(__file__).parents[2] / ".toolchains"
 OLD_NVCC = TOOLCHAINS / "cuda-11.8/lib/nvidia-cuda-toolkit/bin/nvcc"
-ARM_RUNTIME = TOOLCHAINS / "cuda-aarch64/nvidia/cu13/lib"
+ARM_RUNTIME = TOOLCHAINS / "cuda-aarch64/nvidia/cu13"
 CROSS = "CROSS_COMPILE=aarch64-linux-gnu-"
 STRICT = "NVCCFLAGS=-Xptxas -warn-spills"  # `run` fails on any warning
 
@@ -61,7 +61,8 @@ def test_nvcc_13(tmp_path, archs, precision):
 @needs(ARM_RUNTIME, "aarch64-linux-gnu-g++")
 def test_nvcc_cross_compiles_for_orin(tmp_path):
     every_kind(tmp_path, arch=["sm_87"], precision="fp16")
-    run("make", f"NVCC={find_nvcc()}", CROSS, f"LDFLAGS=-L{ARM_RUNTIME}", cwd=tmp_path)
+    paths = [f"NVCCFLAGS=-I{ARM_RUNTIME}/include", f"LDFLAGS=-L{ARM_RUNTIME}/lib"]
+    run("make", f"NVCC={find_nvcc()}", CROSS, *paths, cwd=tmp_path)
     assert "AArch64" in run("aarch64-linux-gnu-readelf", "-h", tmp_path / "build/net_selftest")
 
 
