@@ -89,9 +89,12 @@ struct Call {
   Status enqueue(const Model& model, int task, void* stream) const {
     for (const void* tensor : tensors) NNCC_REQUIRE(aligned(tensor), ERROR_MISALIGNED);
     Run run = {task, model.weights, model.workspace, tensors, cudaStream_t(stream), model.overlap};
-#if CUDART_VERSION >= 11080 && CUDART_VERSION < 12030  // Graphs cannot hold an overlap before 12.3.
+#if CUDART_VERSION >= 11080 && CUDART_VERSION < 13000
+    // Graphs cannot hold an overlap before 12.3, and the driver may be older than the runtime.
+    int version = CUDART_VERSION;
+    if (run.overlap && version >= 12030) NNCC_TRY(cudaDriverGetVersion(&version));
     cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-    if (run.overlap) NNCC_TRY(cudaStreamIsCapturing(run.stream, &capture));
+    if (run.overlap && version < 12030) NNCC_TRY(cudaStreamIsCapturing(run.stream, &capture));
     if (capture != cudaStreamCaptureStatusNone) run.overlap = false;
 #endif
     forward(run, dims);

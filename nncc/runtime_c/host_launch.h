@@ -106,8 +106,10 @@ struct Run {
     NNCC_REQUIRE(attributes.ptxVersion >= NNCC_CONSTANT(CAPABILITY), ERROR_UNFIT_DEVICE);
     overlap = overlap && attributes.ptxVersion >= 90;
     if (shared_bytes == 0) return NNCC_CONSTANT(OK);
-    return status_of(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    const cudaError_t error =
+        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
+    // A later GPU may have less shared memory: sm_86 than sm_80, and sm_120 than sm_90.
+    return error == cudaErrorInvalidValue ? NNCC_CONSTANT(ERROR_UNFIT_DEVICE) : status_of(error);
   }
 
   template <class... Parameters>
