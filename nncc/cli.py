@@ -3,11 +3,10 @@
 Each command imports what it needs, so that `nncc --help` does not wait for NumPy and ONNX.
 """
 
-import logging
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
-from inspect import signature
+from inspect import Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,9 +24,8 @@ app = typer.Typer(
 )
 
 
-def _several(flag: str, metavar: str, text: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = Option(flag, metavar=metavar, help=f"{text} Repeatable.")
-    return option
+def _several(flag: str, metavar: str, text: str) -> Any:
+    return Option(flag, metavar=metavar, help=f"{text} Repeatable.")
 
 
 Texts = list[str] | None
@@ -38,26 +36,35 @@ Backend = Annotated[
 ]
 Json = Annotated[Path | None, Option("--json", metavar="FILE", help="Write the results as JSON.")]
 
-Name = Annotated[str | None, Option(help="The prefix of C names. [default: the file's stem]")]
-Precision = Annotated[
-    str, Option(metavar="fp32|tf32|fp16", help="The arithmetic. fp32 keeps the model's own types.")
-]
-Winograd = Annotated[str, Option(metavar="auto|off|f2|f4", help="For 3x3 convolutions.")]
-Archs = Annotated[Texts, _several("--arch", "sm_87", "A target GPU, instead of sm_80 and later.")]
-Dims = Annotated[Texts, _several("--dim", "NAME=SIZE", "A dimension: 8, 1..32 or 32..640/32.")]
-Shapes = Annotated[Texts, _several("--shape", "INPUT=SHAPE", "Such as 1x3x224x224 or 1..8x576.")]
-Constants = Annotated[Texts, _several("--const", "INPUT=VALUE", "Fix an input: 16000, or a .npy.")]
-Inputs = Annotated[Texts, _several("--input", "TENSOR", "Start the model at this tensor.")]
-Outputs = Annotated[Texts, _several("--output", "TENSOR", "End the model at this tensor.")]
-Golden = Annotated[Texts, _several("--golden", "DATA.npz", "Inputs, and maybe outputs, to check.")]
-Plugins = Annotated[Texts, _several("--plugin", "FILE.py", "Operators defined with @nncc.op.")]
-States = Annotated[Texts, _several("--state", "OUTPUT=INPUT", "Feed this back between runs.")]
-Images = Annotated[
-    Texts,
-    _several(
-        "--image", "INPUT=SPEC", "Take 8-bit pixels: grey, or bgr,mean=124:116:104,scale=0.017."
-    ),
-]
+_PIXELS = "Take 8-bit pixels: grey, or bgr,mean=124:116:104,scale=0.017."
+_BUILD_DEFAULTS = {"precision": "fp32", "winograd": "auto"}
+_BUILD_OPTIONS = {
+    "name": (str | None, Option(help="The prefix of C names. [default: the file's stem]")),
+    "precision": (str, Option(metavar="fp32|tf32|fp16", help="fp32 keeps the model's own types.")),
+    "archs": (Texts, _several("--arch", "sm_87", "A target GPU, instead of sm_80 and later.")),
+    "winograd": (str, Option(metavar="auto|off|f2|f4", help="For 3x3 convolutions.")),
+    "dims": (Texts, _several("--dim", "NAME=SIZE", "A dimension: 8, 1..32 or 32..640/32.")),
+    "shapes": (Texts, _several("--shape", "INPUT=SHAPE", "Such as 1x3x224x224 or 1..8x576.")),
+    "constants": (Texts, _several("--const", "INPUT=VALUE", "Fix an input: 16000, or a .npy.")),
+    "inputs": (Texts, _several("--input", "TENSOR", "Start the model at this tensor.")),
+    "outputs": (Texts, _several("--output", "TENSOR", "End the model at this tensor.")),
+    "golden": (Texts, _several("--golden", "DATA.npz", "Inputs, and maybe outputs, to check.")),
+    "plugins": (Texts, _several("--plugin", "FILE.py", "Operators defined with @nncc.op.")),
+    "tuning": (Path | None, Option(metavar="FILE", help="From `nncc tune`.")),
+    "states": (Texts, _several("--state", "OUTPUT=INPUT", "Feed this back between runs.")),
+    "images": (Texts, _several("--image", "INPUT=SPEC", _PIXELS)),
+}
+
+
+def _with_build_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer reads the signature, so this puts those options in place of a `**options`."""
+    model, output, *rest, _ = signature(command).parameters.values()
+    shared = [
+        output.replace(name=name, annotation=Annotated[pair], default=_BUILD_DEFAULTS.get(name))
+        for name, pair in _BUILD_OPTIONS.items()
+    ]
+    vars(command)["__signature__"] = Signature([model, output, *shared, *rest])
+    return command
 
 
 def _show_version(asked: bool) -> None:
@@ -83,28 +90,19 @@ def nncc(
 
     Exit status: 0 done, 1 outputs differ, 2 bad input, 3 missing toolchain or device.
     """
+    from nncc import console
+
+    console.show_notes()
 
 
 @app.command()
+@_with_build_options
 def build(
     model: Model,
     directory: Annotated[Path, Option("-o", metavar="DIR", help="Where to write the project.")],
-    name: Name = None,
-    precision: Precision = "fp32",
-    archs: Archs = None,
-    winograd: Winograd = "auto",
-    dims: Dims = None,
-    shapes: Shapes = None,
-    constants: Constants = None,
-    inputs: Inputs = None,
-    outputs: Outputs = None,
-    golden: Golden = None,
-    plugins: Plugins = None,
-    tuning: Annotated[Path | None, Option(metavar="FILE", help="From `nncc tune`.")] = None,
-    states: States = None,
-    images: Images = None,
     check: Annotated[bool, Option("--check", help="Write nothing; fail if DIR differs.")] = False,
     force: Annotated[bool, Option("--force", help="Overwrite edited and foreign files.")] = False,
+    **options: Any,
 ) -> None:
     """Compile a model into a CUDA C project. Needs no GPU.
 
@@ -113,32 +111,13 @@ def build(
       nncc build faces.onnx -o faces --dim height=32..640/32 --dim width=32..640/32
       nncc build vad.onnx -o vad --shape input=1x576 --const sr=16000 --state stateN=state
     """
-    from nncc import api
+    from nncc import api, console
 
-    built = api.build(
-        model,
-        directory,
-        name=name,
-        precision=precision,
-        arch=archs or (),
-        winograd=winograd,
-        dims=dims or (),
-        shapes=shapes or (),
-        constants=constants or (),
-        inputs=inputs or (),
-        outputs=outputs or (),
-        golden=golden or (),
-        plugins=plugins or (),
-        tuning=tuning,
-        states=states or (),
-        images=images or (),
-        check=check,
-        force=force,
-    )
+    options["arch"] = options.pop("archs")
+    built = api.build(model, directory, check=check, force=force, **options)
     plan = built.plan
-    for note in built.notes:
-        _report("note", note)
-    print(
+    console.report("note", *built.notes)
+    console.say(
         f"{directory} is up to date"
         if check
         else f"wrote {directory}: {len(plan.launches)} launch{'es' * (len(plan.launches) != 1)}, "
@@ -154,7 +133,7 @@ def verify(
         Path | None, Option(metavar="DATA.npz", help="Use these instead of the golden data.")
     ] = None,
     tolerance: Annotated[
-        float | None, Option(min=0, metavar="T", help="[default: 1e-4 in fp32, otherwise 2e-2]")
+        float | None, Option(metavar="T", help="[default: 1e-4 in fp32, otherwise 2e-2]")
     ] = None,
     json: Json = None,
     junit: Annotated[Path | None, Option(metavar="FILE", help="Write JUnit XML, for CI.")] = None,
@@ -168,13 +147,13 @@ def verify(
       nncc verify resnet --backend cpu --junit report.xml
     """
     from nncc import console
-    from nncc.tools import reports, verify
+    from nncc.tools import results, verify
 
     with console.progress_bar() as progress:
         report = verify.verify(directory, backend, inputs, tolerance, progress)
     console.show_verification(report)
     if json:
-        reports.write_json(json, report.to_json())
+        results.write_json(json, report.to_json())
     if junit:
         junit.write_text(report.to_junit(), encoding="utf-8")
     report.raise_for_failure()
@@ -196,9 +175,9 @@ def run(
 
     given = arrays.read_npz(inputs)
     with console.progress_bar(), session.Session(directory, backend, runs=1) as model:
-        results = model.run(given)
-    arrays.write_npz(outputs, results)
-    rows = [(name, array.dtype, arrays.shown(array.shape)) for name, array in results.items()]
+        found = model.run(given)
+    arrays.write_npz(outputs, found)
+    rows = [(name, array.dtype, arrays.shown(array.shape)) for name, array in found.items()]
     console.table(("output", "type", "shape"), rows)
 
 
@@ -213,12 +192,11 @@ def weights(
     \b
       nncc weights retrained.onnx --for resnet -o weights-2.bin
     """
-    from nncc import api
+    from nncc import api, console
 
     built = api.pack_weights(model, directory, file)
-    for note in built.notes:
-        _report("note", note)
-    print("wrote", " and ".join(map(str, built.paths)))
+    console.report("note", *built.notes)
+    console.say(f"wrote {' and '.join(map(str, built.paths))}")
 
 
 @app.command()
@@ -233,22 +211,13 @@ def bench(
       nncc bench resnet --json times.json
     """
     from nncc import console
-    from nncc.tools import bench, reports
+    from nncc.tools import bench, results
 
     with console.progress_bar() as progress:
         result = bench.bench(directory, runs, progress=progress)
     console.show_benchmark(result)
     if json:
-        reports.write_json(json, asdict(result))
-
-
-def _with_build_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Typer reads the signature, so this puts build's options in place of a `**options`."""
-    *own, _ = signature(command).parameters.values()
-    others = ("model", "directory", "check", "force")
-    shared = [p for p in signature(build).parameters.values() if p.name not in others]
-    vars(command)["__signature__"] = signature(command).replace(parameters=own + shared)
-    return command
+        results.write_json(json, asdict(result))
 
 
 @app.command()
@@ -272,7 +241,7 @@ def tune(
 
     with console.progress_bar() as progress:
         result = tune.tune(model, file, parse_options(model, **options), progress=progress)
-    print(
+    console.say(
         f"wrote {file}: {len(result.answers)} choices; a run takes {result.after_us:.1f} us "
         f"on {result.device}, and took {result.before_us:.1f}"
     )
@@ -291,7 +260,7 @@ def inspect(
       nncc inspect resnet --html report.html
     """
     from nncc import console
-    from nncc.tools import inspect, report, reports
+    from nncc.tools import inspect, report, results
 
     summary: inspect.ModelSummary | inspect.ProjectSummary
     if path.is_dir():
@@ -300,7 +269,7 @@ def inspect(
         console.show_model(summary := inspect.inspect_model(path))
     if json:
         fields = asdict(summary)
-        reports.write_json(json, fields.pop("plan", {}) | fields)
+        results.write_json(json, fields.pop("plan", {}) | fields)
     if html:
         html.write_text(report.to_html(summary), encoding="utf-8", errors="replace")
 
@@ -314,7 +283,7 @@ def evaluate(
         str | None, Option(metavar="OUTPUT", help="What the labels judge. [default: the first]")
     ] = None,
     losses: Annotated[
-        Texts, _several("--loss", "OUTPUT=WEIGHT", "Otherwise 1 for a loss operator's, else 0.")
+        Texts, _several("--loss", "OUTPUT=WEIGHT", "By default 1 for a loss, otherwise 0.")
     ] = None,
     iter_size: Annotated[int, Option(min=1, metavar="K", help="Batches in an iteration.")] = 1,
     average_loss: Annotated[int, Option(min=1, metavar="N", help="Iterations to smooth over.")] = 1,
@@ -338,7 +307,7 @@ def evaluate(
       nncc eval net --data test.npz --loss main=1 --loss auxiliary=0.3 --average-loss 10
     """
     from nncc import arrays, console
-    from nncc.tools import evaluate, reports
+    from nncc.tools import evaluate, results
 
     if min_accuracy is not None and not labels:
         raise NnccError("--min-accuracy needs --labels")
@@ -360,32 +329,20 @@ def evaluate(
         )
     console.show_evaluation(result)
     if json:
-        reports.write_json(json, asdict(result))
+        results.write_json(json, asdict(result))
     result.require(min_accuracy, min_agreement, max_loss)
 
 
-class _Notes(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _report("note" if record.levelno < logging.WARNING else "warning", record.getMessage())
-
-
-_NOTES = _Notes()
-
-
-def _report(kind: str, text: str) -> None:
-    from nncc.console import printable
-
-    print(f"{kind}: {printable(text)}", file=sys.stderr)
-
-
 def main(arguments: list[str] | None = None) -> None:
-    logging.getLogger("nncc").addHandler(_NOTES)
-    logging.getLogger("nncc").setLevel(logging.INFO)
     try:
-        app(arguments, prog_name="nncc")
+        sys.exit(app(arguments, prog_name="nncc"))
     except NnccError as error:
-        _report("error", str(error))
-        sys.exit(error.exit_status)
+        failure = error
     except OSError as error:
-        _report("error", f"{error.filename}: {error.strerror}" if error.filename else str(error))
-        sys.exit(NnccError.exit_status)
+        failure = NnccError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+    except MemoryError:
+        failure = NnccError("there is not enough memory")
+    from nncc import console
+
+    console.report("error", str(failure))
+    sys.exit(failure.exit_status)

@@ -1,14 +1,17 @@
 """manifest.json: the plan, written into a project and read back from it."""
 
 import json
-from dataclasses import asdict, is_dataclass
+from dataclasses import asdict, astuple, is_dataclass
 from functools import cache
 from pathlib import Path
 from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from nncc.arrays import numpy_type
 from nncc.errors import NnccError
+from nncc.options import Precision
 from nncc.plan import FORMAT_VERSION, Plan
+from nncc.sizes import identifiers
 
 _REBUILD = "run `nncc build` to write the project"
 _field_types = cache(get_type_hints)
@@ -38,10 +41,32 @@ def read_manifest(directory: str | Path) -> Plan:
                 hint=_REBUILD,
             )
         plan: Plan = _decode(Plan, data)
+        _check_references(plan)
     except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise NnccError(f"{path} is damaged: {cause}", hint=_REBUILD) from None
     return plan
+
+
+def _check_references(plan: Plan) -> None:
+    """Whatever reads a plan relies on these without asking."""
+    ports = plan.inputs + plan.outputs
+    views = [view for launch in plan.launches for view in launch.results]
+    for dtype in {port.dtype for port in ports} | {buffer.dtype for buffer in plan.buffers}:
+        numpy_type(dtype)
+    buffers, dimensions = ({x.identifier for x in xs} for xs in (plan.buffers, plan.dimensions))
+    for used, known in (
+        ({port.identifier for port in ports} | {view.buffer for view in views}, buffers),
+        ({name for launch in plan.launches for name in launch.arguments}, buffers | dimensions),
+        (identifiers(*(size for port in ports for size in port.shape)), dimensions),
+        ({name for state in plan.states for name in astuple(state)}, {port.name for port in ports}),
+        ({plan.precision}, set(get_args(Precision))),
+    ):
+        if unknown := used - known:
+            raise KeyError(min(unknown))
+    ragged = any(len(view.shape) != len(view.strides) for view in views)
+    if ragged or plan.workspace_bytes < 0 or not 0 <= int(plan.layout_hash, 16) < 1 << 64:
+        raise ValueError("it holds an impossible value")
 
 
 def _decode(kind: Any, value: Any) -> Any:

@@ -13,7 +13,6 @@ from nncc.arrays import Array, Bound, bind
 from nncc.backends.device import Device, read_ports, visible_outputs, write_inputs
 from nncc.errors import MismatchError, NnccError
 from nncc.manifest import read_manifest
-from nncc.project.weights import read_weights
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +24,9 @@ class Session:
     """
 
     def __init__(self, directory: str | Path, backend: str = "auto", runs: int = 200) -> None:
-        self.directory, self._runs = Path(directory), runs
-        self.plan = read_manifest(directory)
+        self.directory, self.plan = Path(directory), read_manifest(directory)
         self.backend = backends.choose(backend, self.plan)
-        self._noted: set[str] = set()
+        self._runs, self._noted = runs, set[str]()
         self._device = self._open()
 
     def run(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
@@ -65,11 +63,8 @@ class Session:
         self.close()
 
     def _open(self) -> Device:
-        path = self.directory / "weights.bin"
-        read_weights(path, self.plan)
-        return backends.open_device(
-            self.backend, self.directory, self.plan, path.read_bytes(), self._runs
-        )
+        weights = backends.checked_weights(self.directory, self.plan)
+        return backends.Project(self.directory, self.plan, self.backend, weights, self._runs).open()
 
     def _blame_a_launch(self, bound: Bound) -> None:
         """A failed run does not say where it failed, but single launches do."""

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 from importlib.metadata import version
@@ -73,3 +74,30 @@ def test_build_check_verify_and_weights(tmp_path, cli, monkeypatch):
     assert cli("weights", "retrained.onnx", "--for", "project", "-o", "new.bin")[0] == 0
     assert cli("build", "retrained.onnx", *flags)[0] == 0
     assert (tmp_path / "new.bin").read_bytes() == (tmp_path / "project/weights.bin").read_bytes()
+
+
+def test_a_closed_pipe_changes_neither_files_nor_status(tmp_path):
+    command = ["inspect", toy.write(tmp_path / "toy"), "--json", tmp_path / "toy.json"]
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(
+        [sys.executable, "-m", "nncc", *command], stdout=writer, stderr=subprocess.PIPE
+    )
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"") and (tmp_path / "toy.json").is_file()
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [('"float32"', '"real"'), ('"fp32"', '"fp7"'), ('"arguments": ["', '"arguments": ["a')],
+)
+def test_a_manifest_that_refers_to_nothing_is_damaged(tmp_path, cli, damage):
+    manifest = toy.write(tmp_path) / "manifest.json"
+    manifest.write_text(manifest.read_text().replace(*damage))
+    status, _, err = cli("verify", tmp_path)
+    assert status == 2 and "manifest.json is damaged" in err
+
+
+def test_a_tolerance_that_would_pass_anything_is_refused(tmp_path, cli):
+    status, _, err = cli("verify", toy.write(tmp_path), "--tolerance", "nan")
+    assert status == 2 and "the tolerance is nan" in err

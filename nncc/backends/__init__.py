@@ -1,12 +1,16 @@
 """The back ends. Each runs the files of a project as they lie on disk."""
 
 import logging
+from dataclasses import dataclass
 from pathlib import Path
 
 from nncc.backends import cpu, cuda, pycuda
 from nncc.backends.device import Device
+from nncc.backends.harness import Harness
+from nncc.backends.toolchain import require_gpu
 from nncc.errors import NnccError, ToolchainError
 from nncc.plan import Plan
+from nncc.project.weights import read_weights
 
 _BACKENDS = {"pycuda": pycuda, "cuda": cuda, "cpu": cpu}
 log = logging.getLogger(__name__)
@@ -32,11 +36,29 @@ def choose(name: str, plan: Plan) -> str:
     return candidate
 
 
-def open_device(
-    backend: str, directory: Path, plan: Plan, weights_file: bytes, runs: int = 1
-) -> Device:
-    """`runs` is a guess at how many will follow, which says how long compiling may take."""
-    if backend == "cpu":
-        return cpu.open_device(directory, plan, weights_file, runs)
-    device: Device = _BACKENDS[backend].open_device(directory, plan, weights_file)
-    return device
+def checked_weights(directory: Path, plan: Plan) -> bytes:
+    read_weights(directory / "weights.bin", plan)
+    return (directory / "weights.bin").read_bytes()
+
+
+@dataclass(frozen=True)
+class Project:
+    """A project's files, and the back end that is to run them."""
+
+    directory: Path
+    plan: Plan
+    backend: str
+    weights_file: bytes
+    runs: int = 1  # a guess at how many will follow, which says how long compiling may take
+
+    def open(self) -> Device:
+        if self.backend == "pycuda":
+            return pycuda.PyCudaDevice(self.directory, self.plan, self.weights_file)
+        return self.open_c_interface()
+
+    def open_c_interface(self, reverse: bool = False, replay: bool = False) -> Harness:
+        if self.backend == "cpu":
+            program = cpu.build(self.directory, self.plan, self.runs)
+        else:
+            program = cuda.build(self.directory, self.plan, require_gpu(self.plan))
+        return Harness(program, self.plan, self.weights_file, reverse, replay)

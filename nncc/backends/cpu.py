@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 from nncc.backends.cache import compiled
-from nncc.backends.harness import SERVER, SERVER_HEADER, Harness, model_source, project_sources
+from nncc.backends.harness import SERVER, SERVER_HEADER, model_source, project_sources
 from nncc.backends.toolchain import find_cxx
 from nncc.plan import Plan
 
@@ -14,12 +14,6 @@ _FLAGS = ["-std=c++14", "-fno-strict-aliasing", "-DNNCC_CPU", "-Iruntime/cpu", "
 
 def require(plan: Plan) -> None:
     find_cxx()
-
-
-def open_device(
-    directory: Path, plan: Plan, weights_file: bytes, runs: int = 1, reverse: bool = False
-) -> Harness:
-    return Harness(build(directory, plan, runs), plan, weights_file, reverse=reverse)
 
 
 def build(directory: Path, plan: Plan, runs: int = 1) -> Path:

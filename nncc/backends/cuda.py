@@ -3,28 +3,18 @@
 from pathlib import Path
 
 from nncc.backends.cache import compiled
-from nncc.backends.harness import SERVER, SERVER_HEADER, Harness, model_source, project_sources
-from nncc.backends.toolchain import find_nvcc, require_gpu
+from nncc.backends.harness import SERVER, SERVER_HEADER, model_source, project_sources
+from nncc.backends.toolchain import find_nvcc, require_gpu, require_nvcc
 from nncc.plan import Plan
 
 
 def require(plan: Plan) -> None:
-    require_gpu(plan)
-    find_nvcc()
-
-
-def open_device(directory: Path, plan: Plan, weights_file: bytes, replay: bool = False) -> Harness:
-    return Harness(build(directory, plan, require_gpu(plan)), plan, weights_file, replay=replay)
+    require_nvcc(require_gpu(plan))
 
 
 def build(directory: Path, plan: Plan, capability: int) -> Path:
-    nvcc = find_nvcc()
-    compiler = [
-        str(nvcc),
-        "-std=c++14",
-        "-O3",
-        f"-gencode=arch=compute_{capability},code=sm_{capability}",
-    ]
+    nvcc, target = find_nvcc(), f"-gencode=arch=compute_{capability},code=sm_{capability}"
+    compiler = [str(nvcc), "-std=c++14", "-O3", target]
     reads = [*project_sources(directory), SERVER_HEADER]
     command = [*compiler, "-I.", f"-I{SERVER.parent}", "-c", "-x", "cu", "-"]
     model = compiled(command, directory, reads, model_source(plan))

@@ -7,6 +7,7 @@ import numpy as np
 
 from nncc.arrays import Array, numpy_type, shape_at
 from nncc.plan import Buffer, Plan, Port, View
+from nncc.project.weights import raw
 from nncc.sizes import elements, evaluate
 
 Dims = Mapping[str, int]
@@ -62,8 +63,7 @@ def visible_outputs(plan: Plan) -> list[Port]:
 def write_inputs(device: Device, plan: Plan, arrays: Mapping[str, Array]) -> None:
     for port in plan.inputs:
         if port.name in arrays:
-            data = np.ascontiguousarray(arrays[port.name]).reshape(-1).view(np.uint8)
-            device.write(buffer_of(plan, port.identifier), data.data)
+            device.write(buffer_of(plan, port.identifier), raw(arrays[port.name]))
 
 
 def with_counts(device: Device, plan: Plan, dims: Dims) -> dict[str, int]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from enum import IntEnum
 from functools import cache
 from pathlib import Path
-from typing import IO, cast
+from typing import IO
 
 import jinja2
 import numpy as np
@@ -35,7 +35,7 @@ Command = IntEnum(
 @cache
 def _adapter() -> jinja2.Template:
     text = (TEMPLATES / "harness_model.cu.jinja").read_text()
-    return cast(jinja2.Template, jinja2.Template(text, undefined=jinja2.StrictUndefined))
+    return jinja2.Environment(undefined=jinja2.StrictUndefined).from_string(text)
 
 
 def model_source(plan: Plan) -> str:
@@ -50,15 +50,10 @@ def project_sources(directory: Path) -> list[Path]:
 
 
 class Harness:
-    """A Device. With `replay`, whole runs go through a CUDA graph."""
+    """A Device. `reverse` turns the threads' order on a CPU; `replay` runs through a graph."""
 
     def __init__(
-        self,
-        program: Path,
-        plan: Plan,
-        weights_file: bytes,
-        reverse: bool = False,
-        replay: bool = False,
+        self, program: Path, plan: Plan, weights_file: bytes, reverse: bool, replay: bool
     ) -> None:
         self.plan, self.replay = plan, replay
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)

@@ -2,52 +2,54 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nncc.arrays import shape_at
+from nncc.backends import cuda
 from nncc.backends.device import Dims, buffer_of, region_of, region_sizes
-from nncc.backends.toolchain import find_nvcc, require_gpu
+from nncc.backends.toolchain import find_nvcc
 from nncc.errors import MismatchError, NnccError, ToolchainError
 from nncc.plan import Buffer, Plan
 from nncc.project.weights import HEADER
 
 
 def require(plan: Plan) -> None:
-    require_gpu(plan)
-    find_nvcc()
+    cuda.require(plan)
     try:
-        import_module("pycuda.driver")
-    except ImportError as error:
+        import_module("pycuda.compiler")
+        _primary_context(import_module("pycuda.driver"))
+    except Exception as error:  # PyCUDA's own kinds cannot be named unless it imports
         raise ToolchainError(
             f"PyCUDA is not usable ({error})", hint="`pip install pycuda`, or use `--backend cuda`"
         ) from None
 
 
-def open_device(directory: Path, plan: Plan, weights_file: bytes) -> "PyCudaDevice":
-    return PyCudaDevice(directory, plan, weights_file)
+@cache
+def _primary_context(driver: Any) -> Any:
+    """The context of the CUDA runtime, and so of PyTorch. PyCUDA would detach it if dropped."""
+    driver.init()
+    return driver.Device(0).retain_primary_context()
 
 
 class PyCudaDevice:
     def __init__(self, directory: Path, plan: Plan, weights_file: bytes) -> None:
         self.plan, self.driver = plan, import_module("pycuda.driver")
-        self.driver.init()
-        # The primary context is the one that the CUDA runtime uses, and so PyTorch too.
-        self.context = self.driver.Device(0).retain_primary_context()
         with self._current("loading"):
             self._compile(directory.absolute())
             self.sizes = [max(size, 1) for size in (*region_sizes(plan), plan.weights_bytes)]
             self.regions = [self.driver.mem_alloc(size) for size in self.sizes]
             if plan.weights_bytes:
                 self.driver.memcpy_htod(self.regions[-1], memoryview(weights_file)[HEADER.size :])
-        ports = {port.name: port.identifier for port in plan.inputs}
-        results = {port.name: port.identifier for port in plan.outputs}
-        self.states = [
-            (buffer_of(plan, ports[state.input]), buffer_of(plan, results[state.output]))
-            for state in plan.states
-        ]
+        inputs, outputs = (
+            {port.name: buffer_of(plan, port.identifier) for port in ports}
+            for ports in (plan.inputs, plan.outputs)
+        )
+        self.states = [(inputs[state.input], outputs[state.output]) for state in plan.states]
         self.reset()
 
     def _compile(self, directory: Path) -> None:
@@ -57,20 +59,20 @@ class PyCudaDevice:
                 nvcc=str(find_nvcc()),
                 options=["-std=c++14"],
                 no_extern_c=True,
-                include_dirs=[str(directory / part) for part in ("src", "runtime", "")],
+                include_dirs=[str(directory / "src"), str(directory / "runtime")],
             )
         except self.driver.CompileError as error:
             raise NnccError(f"PyCUDA cannot compile {directory}: {error}") from None
         self.kernels = {}
         for launch in sorted(self.plan.launches, key=lambda launch: launch.shared_bytes):
             self.kernels[launch.kernel] = kernel = self.module.get_function(launch.kernel)
-            if launch.shared_bytes > 48 << 10:
+            if launch.shared_bytes:  # the default limit, 48 KB, counts static memory too
                 limit = self.driver.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
                 kernel.set_attribute(limit, launch.shared_bytes)
 
     @contextmanager
     def _current(self, doing: str, node: str | None = None) -> Iterator[None]:
-        self.context.push()
+        _primary_context(self.driver).push()
         try:
             yield
             self.driver.Context.synchronize()

@@ -2,8 +2,10 @@
 
 import ctypes
 import os
+import re
 import shlex
 import shutil
+import subprocess
 import sys
 from functools import cache
 from pathlib import Path
@@ -11,13 +13,15 @@ from pathlib import Path
 from nncc.errors import ToolchainError
 from nncc.plan import Plan
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
-_WITHOUT_GPU = "`--backend cpu` checks the same sources without one"
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _MOST_SHARED_BYTES = 75, 76, 97  # CUdevice_attribute
 
 
 def find_cxx() -> list[str]:
     """The C++ compiler's command. CXX may carry flags, such as a sanitizer's."""
-    named = shlex.split(os.environ.get("CXX", ""))
+    try:
+        named = shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise ToolchainError(f"cannot read CXX: {error}") from None
     for command in [named] if named else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return command
@@ -42,29 +46,66 @@ def find_nvcc() -> Path:
 
 
 @cache
-def gpu_capability() -> int | None:
-    """That of the first GPU, such as 87, asked of the driver itself."""
+def _driver() -> ctypes.CDLL | None:
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return None
-    device, major, minor = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
-    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
-        return None
-    driver.cuDeviceGetAttribute(ctypes.byref(major), _CAPABILITY_MAJOR, device)
-    driver.cuDeviceGetAttribute(ctypes.byref(minor), _CAPABILITY_MINOR, device)
-    return 10 * major.value + minor.value
+    return None if driver.cuInit(0) else driver
+
+
+def _ask(function: str, *arguments: int) -> int:
+    """The integer that a function of the driver gives through its first parameter, or else 0."""
+    answer = ctypes.c_int()
+    if driver := _driver():
+        getattr(driver, function)(ctypes.byref(answer), *arguments)
+    return answer.value
+
+
+def _attribute(number: int) -> int:
+    return _ask("cuDeviceGetAttribute", number, _ask("cuDeviceGet", 0))
+
+
+def gpu_capability() -> int | None:
+    """That of the first GPU, such as 87."""
+    return 10 * _attribute(_CAPABILITY_MAJOR) + _attribute(_CAPABILITY_MINOR) or None
 
 
 def require_gpu(plan: Plan) -> int:
     capability = gpu_capability()
     if capability is None:
-        raise ToolchainError(
-            "there is no NVIDIA GPU", hint=f"`nvidia-smi` should list one; {_WITHOUT_GPU}"
-        )
+        hint = "`nvidia-smi` should list one; `--backend cpu` checks the same sources without one"
+        raise ToolchainError("there is no NVIDIA GPU", hint=hint)
+    shared = max((launch.shared_bytes for launch in plan.launches), default=0)
     if capability < plan.capability:
+        need = f"sm_{plan.capability}"
+    elif 0 < _attribute(_MOST_SHARED_BYTES) < shared:
+        need = f"more shared memory than it has, {shared >> 10} KB a block"
+    else:
+        return capability
+    raise ToolchainError(
+        f"the GPU is sm_{capability}, and the project needs {need}",
+        hint=f"build again with --arch sm_{capability}",
+    )
+
+
+def require_nvcc(capability: int) -> None:
+    """An nvcc that knows the GPU, and whose code the driver can load."""
+    nvcc, driver = find_nvcc(), _ask("cuDriverGetVersion") // 1000
+    release = re.search(r"release (\d+)", _answer(nvcc, "--version"))
+    known = re.findall(r"sm_\d+", _answer(nvcc, "--list-gpu-code"))  # empty before CUDA 11
+    if release and 0 < driver < int(release[1]):
         raise ToolchainError(
-            f"the GPU is sm_{capability}, and the project needs sm_{plan.capability}",
-            hint=f"build again with --arch sm_{capability}",
+            f"{nvcc} is of CUDA {release[1]}, and the GPU's driver runs CUDA {driver} at most",
+            hint=f"update the driver, or set NVCC to an nvcc of CUDA {driver}",
         )
-    return capability
+    if known and f"sm_{capability}" not in known:
+        raise ToolchainError(
+            f"{nvcc} cannot compile for the GPU, which is sm_{capability}",
+            hint="set NVCC to one of a CUDA release that supports it",
+        )
+
+
+@cache
+def _answer(nvcc: Path, flag: str) -> str:
+    return subprocess.run([nvcc, flag], capture_output=True).stdout.decode(errors="replace")

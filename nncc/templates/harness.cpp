@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <vector>
 
 namespace {
@@ -47,15 +48,14 @@ void check(int status) {
   fail(harness::status_string(status));
 }
 
-template <class T>
-std::vector<char> bytes_of(const std::vector<T>& values) {
+std::vector<char> bytes_of(const std::vector<float>& values) {
   const char* start = reinterpret_cast<const char*>(values.data());
-  return {start, start + values.size() * sizeof(T)};
+  return {start, start + values.size() * sizeof(float)};
 }
 
 // The microseconds that each of `count` calls of `enqueue` takes on the device.
 template <class Enqueue>
-std::vector<char> measure(int64_t count, int divisor, Enqueue enqueue) {
+std::vector<float> measure(int64_t count, int divisor, Enqueue enqueue) {
   cudaEvent_t start, end;
   check(cudaEventCreate(&start));
   check(cudaEventCreate(&end));
@@ -70,10 +70,10 @@ std::vector<char> measure(int64_t count, int divisor, Enqueue enqueue) {
   }
   check(cudaEventDestroy(start));
   check(cudaEventDestroy(end));
-  return bytes_of(times);
+  return times;
 }
 
-std::vector<char> measure_launch(int index, int64_t count) {
+std::vector<float> measure_launch(int index, int64_t count) {
   cudaGraph_t graph;
   cudaGraphExec_t executable;
   check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
@@ -92,17 +92,33 @@ std::vector<char> measure_launch(int index, int64_t count) {
   return times;
 }
 
-// A line of numbers, where 0 is unknown, and then the name.
+// The bytes that a long copy reads and writes in a microsecond.
+double measure_bandwidth() {
+  constexpr size_t bytes = 32 << 20;
+  char* memory;
+  check(cudaMalloc(reinterpret_cast<void**>(&memory), 2 * bytes));
+  const auto times = measure(50, 1, [&] {
+    return cudaMemcpyAsync(memory, memory + bytes, bytes, cudaMemcpyDeviceToDevice, stream);
+  });
+  check(cudaFree(memory));
+  return 2.0 * bytes / *std::min_element(times.begin(), times.end());
+}
+
+// The capability, multiprocessors, clock in kHz and bytes a microsecond, or zeros; then the name.
 std::vector<char> describe() {
-  char text[400] = "0 0 0 0 0 CPU";
+  char text[400] = "0 0 0 0 CPU";
 #ifndef NNCC_CPU
   cudaDeviceProp device;
   check(cudaGetDeviceProperties(&device, 0));
   int clock = 0, memory_clock = 0;
   cudaDeviceGetAttribute(&clock, cudaDevAttrClockRate, 0);
   cudaDeviceGetAttribute(&memory_clock, cudaDevAttrMemoryClockRate, 0);
-  snprintf(text, sizeof text, "%d%d %d %d %d %d %s", device.major, device.minor,
-           device.multiProcessorCount, clock, memory_clock, device.memoryBusWidth, device.name);
+  // A bus makes two transfers a cycle. A Jetson reports neither its memory's clock nor its width.
+  const double bandwidth = device.integrated || memory_clock == 0
+                               ? measure_bandwidth()
+                               : 2e-3 * memory_clock * device.memoryBusWidth / 8;
+  snprintf(text, sizeof text, "%d%d %d %d %.0f %s", device.major, device.minor,
+           device.multiProcessorCount, clock, bandwidth, device.name);
 #endif
   return {text, text + sizeof text};
 }
@@ -138,9 +154,9 @@ std::vector<char> serve(const Request& request, std::vector<char>& data) {
     case capture: check(harness::capture(regions.data(), dims.data())); break;
     case replay: check(replay_all()); break;
     case reset: check(harness::reset(stream)); break;
-    case time_run: return measure(request.offset, 1, run_all);
-    case time_replay: return measure(request.offset, 1, replay_all);
-    case time_launch: return measure_launch(request.index, request.offset);
+    case time_run: return bytes_of(measure(request.offset, 1, run_all));
+    case time_replay: return bytes_of(measure(request.offset, 1, replay_all));
+    case time_launch: return bytes_of(measure_launch(request.index, request.offset));
     case describe_device: return describe();
   }
   return {};

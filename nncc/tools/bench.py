@@ -8,17 +8,15 @@ import numpy as np
 
 from nncc import backends
 from nncc.arrays import Array, is_float, numpy_type, shape_at
-from nncc.backends import cpu, cuda
 from nncc.backends.device import write_inputs
 from nncc.backends.harness import Command, Harness
 from nncc.manifest import read_manifest
 from nncc.plan import Launch, Plan
-from nncc.project.weights import read_weights
 from nncc.tools import Progress, silent
-from nncc.tools.reports import remember
+from nncc.tools.results import remember
 
 # Multiply-adds of one multiprocessor in one cycle, from this capability on: in fp32, and in fp16
-# with fp32 sums. tf32 has half the latter.
+# with fp32 sums. tf32 has half the latter, and GeForce cards have half of both.
 _RATES = {
     53: (128, 128), 60: (64, 64), 61: (128, 128), 70: (64, 512), 80: (64, 1024), 86: (128, 512),
     87: (128, 1024), 88: (128, 512), 90: (128, 2048), 100: (128, 4096), 120: (128, 512),
@@ -67,11 +65,9 @@ def bench(
 ) -> Benchmark:
     """Time on random data at the largest dimensions. Times on `cpu` say nothing about a GPU."""
     directory, plan = Path(directory), read_manifest(directory)
-    module = cpu if backends.choose(backend, plan) == "cpu" else cuda
-    read_weights(directory / "weights.bin", plan)
+    backend, weights = backends.choose(backend, plan), backends.checked_weights(directory, plan)
     dims = {dimension.identifier: dimension.high for dimension in plan.dimensions}
-    weights_file = (directory / "weights.bin").read_bytes()
-    with closing(module.open_device(directory, plan, weights_file)) as device:
+    with closing(backends.Project(directory, plan, backend, weights).open_c_interface()) as device:
         description = device.ask(Command.DESCRIBE_DEVICE).rstrip(b"\0").decode()
         hardware = parse_hardware(description, plan.precision)
         write_inputs(device, plan, _random_inputs(plan, dims))
@@ -89,15 +85,13 @@ def bench(
 
 
 def parse_hardware(description: str, precision: str) -> Hardware:
-    *numbers, name = description.split(maxsplit=5)
-    capability, multiprocessors, clock_khz, memory_clock_khz, bus_bits = map(int, numbers)
+    *numbers, name = description.split(maxsplit=4)
+    capability, multiprocessors, clock_khz, bytes_per_us = map(int, numbers)
     plain, half = _RATES[max((key for key in _RATES if key <= capability), default=53)]
+    if "GeForce" in name and capability >= 75:
+        half //= 2
     rate = {"fp32": plain, "tf32": half // 2 if capability >= 80 else plain, "fp16": half}
-    return Hardware(
-        name,
-        operations_per_us=2 * rate[precision] * multiprocessors * clock_khz / 1000,
-        bytes_per_us=2 * bus_bits / 8 * memory_clock_khz / 1000,  # two transfers a cycle
-    )
+    return Hardware(name, 2 * rate[precision] * multiprocessors * clock_khz / 1000, bytes_per_us)
 
 
 def _time(device: Harness, command: Command, runs: int, index: int = 0) -> Timing:

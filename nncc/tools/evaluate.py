@@ -72,7 +72,7 @@ def evaluate(
     with load(directory, backend) as session:
         plan, referee = session.plan, Referee(Path(directory), session.plan)
         ports = {port.name: port for port in visible_outputs(plan)}
-        scores = scores or next(iter(ports))
+        scores = scores or next(iter(ports), "")
         for name in (*(losses or ()), scores):
             if name not in ports:
                 raise NnccError(f'the model has no output "{name}"', hint=_choices(ports))

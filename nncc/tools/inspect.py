@@ -1,10 +1,8 @@
 """What there is to know about a model before it is built, and about a project after."""
 
-import json
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +19,7 @@ from nncc.loader.inputs import declared_shape
 from nncc.manifest import read_manifest
 from nncc.options import Options, Range, parse_options
 from nncc.plan import Constraint, Dimension, Plan, Size
+from nncc.tools.results import recall
 
 # Upper bounds to try, for leading dimensions and for the others. Wide ones keep the formulas
 # general, and narrower ones follow because a tensor's size is limited.
@@ -70,19 +69,8 @@ def inspect_project(directory: Path) -> ProjectSummary:
     for index, launch in enumerate(plan.launches):
         for name in filter(arena.__contains__, launch.arguments):
             lifetimes[name] = lifetimes.get(name, (index,))[0], index
-    results = (_recall(directory, plan, tool) for tool in ("verify", "bench"))
+    results = (recall(directory, plan, tool) for tool in ("verify", "bench"))
     return ProjectSummary(plan, lifetimes, *results)
-
-
-def _recall(directory: Path, plan: Plan, tool: str) -> Any:
-    """A tool's latest results, unless they are damaged or the project has changed since."""
-    path = directory / "build" / f"{tool}.json"
-    files = [directory / "weights.bin", *directory.glob("src/*"), *directory.glob("runtime/*")]
-    with suppress(OSError, ValueError, TypeError, KeyError):
-        data, written = json.loads(path.read_bytes()), path.stat().st_mtime
-        untouched = all(file.stat().st_mtime <= written for file in files)
-        return data if untouched and data["layout_hash"] == plan.layout_hash else None
-    return None
 
 
 def inspect_model(path: Path) -> ModelSummary:

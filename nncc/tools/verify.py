@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -14,7 +14,6 @@ import numpy as np
 
 from nncc import backends
 from nncc.arrays import Array, Bound, bind, convert, is_float, read_npz
-from nncc.backends import cpu, cuda
 from nncc.backends.device import (
     Device,
     buffer_of,
@@ -28,11 +27,11 @@ from nncc.backends.device import (
 from nncc.errors import MismatchError, NnccError
 from nncc.manifest import read_manifest
 from nncc.plan import Launch, Plan
-from nncc.project.weights import HEADER, MAGIC, read_weights, with_header
+from nncc.project.weights import HEADER, MAGIC, with_header
 from nncc.tools import Progress, silent
 from nncc.tools.compare import saturated
 from nncc.tools.referee import Referee
-from nncc.tools.reports import remember
+from nncc.tools.results import remember
 
 log = logging.getLogger(__name__)
 
@@ -139,26 +138,20 @@ def verify(
     """Verify on the golden cases, or on the .npz file `inputs`. With state, cases are frames."""
     directory, plan = Path(directory), read_manifest(directory)
     cases = _read_cases(directory, plan, inputs)
+    if tolerance is not None and not 0 <= tolerance < np.inf:
+        raise NnccError(f"the tolerance is {tolerance}", hint="give a number such as 1e-3")
     backend = backends.choose(backend, plan)
     referee = Referee(directory, plan, tolerance)
-    weights, checks = _weights_file(directory / "weights.bin", plan)
-    project = directory, plan, weights
+    weights, checks = _weights_file(directory, plan)
+    project = backends.Project(directory, plan, backend, weights)
 
-    with closing(backends.open_device(backend, *project)) as device:
+    with closing(project.open()) as device:
         checks += _step("launches", device, referee, cases, progress)
     # PyCUDA skips the host code, so whole runs always go through the C API.
-    stages: dict[str, Callable[[], Device]] = (
-        {
-            "run": partial(cpu.open_device, *project),
-            "reversed threads": partial(cpu.open_device, *project, reverse=True),
-        }
-        if backend == "cpu"
-        else {
-            "run": partial(cuda.open_device, *project),
-            "graph replay": partial(cuda.open_device, *project, replay=True),
-        }
-    )
-    for stage, open_device in stages.items():
+    variant = "reversed threads" if backend == "cpu" else "graph replay"
+    for stage in ("run", variant):
+        reverse, replay = stage == "reversed threads", stage == "graph replay"
+        open_device = partial(project.open_c_interface, reverse, replay)
         with closing(open_device()) as device:
             found = list(_run(stage, device, referee, cases, progress))
         if any(c.problem for c in found) and not any(c.problem and c.launch for c in checks):
@@ -186,16 +179,16 @@ def _read_cases(directory: Path, plan: Plan, inputs: str | Path | None) -> list[
     return cases
 
 
-def _weights_file(path: Path, plan: Plan) -> tuple[bytes, list[Check]]:
+def _weights_file(directory: Path, plan: Plan) -> tuple[bytes, list[Check]]:
     """A damaged file fails, but gets a fresh header so that the launch it harms can be found."""
+    path = directory / "weights.bin"
     try:
-        read_weights(path, plan)
+        return backends.checked_weights(directory, plan), [Check("weights", path.name)]
     except NnccError as error:
         if not path.is_file() or path.stat().st_size != HEADER.size + plan.weights_bytes:
             raise
         sealed = b"".join(with_header(MAGIC, plan, [path.read_bytes()[HEADER.size :]]))
         return sealed, [Check("weights", path.name, problem=error.message)]
-    return path.read_bytes(), [Check("weights", path.name)]
 
 
 def _step(
@@ -258,9 +251,7 @@ def _run(
             in_step = True
             device.reset()
         elif not in_step or case.state.keys() & case.inputs.arrays:
-            in_step = (
-                False  # The C API cannot set a state, so only single launches check this case.
-            )
+            in_step = False  # The C API cannot set a state: only single launches check this case.
             continue
         device.poison()
         write_inputs(device, plan, case.inputs.arrays)

@@ -103,6 +103,7 @@ def driver(monkeypatch):
     for module in ("pycuda.driver", "pycuda.compiler"):
         monkeypatch.setitem(sys.modules, module, mock)
     monkeypatch.setattr(toolchain, "gpu_capability", lambda: 90)
+    monkeypatch.setattr(cuda, "require_nvcc", lambda capability: None)
     monkeypatch.setattr(pycuda, "find_nvcc", lambda: "nvcc")
     yield mock
     assert mock.depth == 0

@@ -102,3 +102,24 @@ def test_the_cache_drops_what_was_used_longest_ago(tmp_path, monkeypatch):
     assert {path.name for path in tmp_path.iterdir()} == {"new", "old"}
     cache.trim(0)
     assert [path.name for path in tmp_path.iterdir()] == ["new"], "it may be about to run"
+
+
+@pytest.mark.parametrize(
+    ("capability", "driver", "shared_bytes", "problem"),
+    [
+        (90, 12040, 1 << 20, "is of CUDA 13, and the GPU's driver runs CUDA 12 at most"),
+        (120, 13000, 1 << 20, "cannot compile for the GPU, which is sm_120"),
+        (90, 13000, 1, "more shared memory than it has"),
+    ],
+)
+def test_an_unfit_gpu_or_nvcc_is_named(
+    tmp_path, monkeypatch, capability, driver, shared_bytes, problem
+):
+    (nvcc := tmp_path / "nvcc").write_text("#!/bin/sh\necho release 13.0, sm_80 sm_90\n")
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("NVCC", str(nvcc))
+    answers = {"cuDriverGetVersion": driver, "cuDeviceGet": 0, "cuDeviceGetAttribute": shared_bytes}
+    monkeypatch.setattr(toolchain, "_ask", lambda function, *_: answers[function])
+    monkeypatch.setattr(toolchain, "gpu_capability", lambda: capability)
+    with pytest.raises(ToolchainError, match=problem):
+        cuda.require(toy.PLAN)

@@ -21,13 +21,23 @@ def test_runs_and_launches_are_timed(tmp_path, backend, capsys):
     assert "batch = 8" in capsys.readouterr().out
 
 
-def test_peaks_match_the_data_sheet_of_an_a100():
-    description = "80 108 1410000 1215000 5120 NVIDIA A100"
-    for precision, tera_operations in {"fp32": 19.5, "tf32": 156, "fp16": 312}.items():
+@pytest.mark.parametrize(
+    ("description", "tera_operations"),
+    [
+        ("80 108 1410000 1555000 NVIDIA A100", (19.5, 156, 312)),
+        ("86 84 1800000 768000 NVIDIA RTX A6000", (38.7, 77.4, 154.8)),
+        ("87 16 1300000 204800 Orin", (5.3, 21.3, 42.6)),
+        ("89 128 2520000 1008000 NVIDIA GeForce RTX 4090", (82.6, 82.6, 165.2)),
+        ("120 170 2407000 1792000 NVIDIA GeForce RTX 5090", (104.8, 104.8, 209.5)),
+    ],
+)
+def test_peaks_match_the_data_sheets(description, tera_operations):
+    for precision, peak in zip(("fp32", "tf32", "fp16"), tera_operations, strict=True):
         hardware = parse_hardware(description, precision)
-        assert hardware.operations_per_us == pytest.approx(tera_operations * 1e6, rel=0.01)
-    assert hardware.name == "NVIDIA A100"
-    assert hardware.roofline(toy.PLAN.launches[0]) == pytest.approx(4096 / 1555e3, rel=0.01)
+        assert hardware.operations_per_us == pytest.approx(peak * 1e6, rel=0.01)
+    *_, bandwidth, name = description.split(maxsplit=4)
+    assert hardware.name == name
+    assert hardware.roofline(toy.PLAN.launches[0]) == pytest.approx(4096 / int(bandwidth))
 
 
 def test_without_a_gpu_the_status_is_3(tmp_path, cli, monkeypatch):

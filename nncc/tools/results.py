@@ -1,10 +1,12 @@
-"""Results as files."""
+"""Results as JSON files, and the latest of each tool, kept with the project."""
 
 import json
 import math
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from nncc.plan import Plan
 
 
 def write_json(path: Path, data: Any) -> None:
@@ -16,6 +18,18 @@ def remember(directory: Path, name: str, data: Any) -> None:
     with suppress(OSError):
         (directory / "build").mkdir(exist_ok=True)
         write_json(directory / "build" / f"{name}.json", data)
+
+
+def recall(directory: Path, plan: Plan, tool: str) -> Any:
+    """A tool's latest results, unless they are damaged or the project has changed since."""
+    path = directory / "build" / f"{tool}.json"
+    files = [directory / "weights.bin", *directory.glob("src/*"), *directory.glob("runtime/*")]
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        data, written = json.loads(path.read_bytes()), path.stat().st_mtime
+        untouched = all(file.stat().st_mtime <= written for file in files)
+        if untouched and data["layout_hash"] == plan.layout_hash and "launches" in data:
+            return data
+    return None
 
 
 def _finite(data: Any) -> Any:
