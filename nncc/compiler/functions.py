@@ -2,31 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
 from nncc.compiler import algebra, context, scalar
 from nncc.compiler.algebra import Dim, Shape
+from nncc.compiler.numerics import computed_as
 from nncc.compiler.scalar import Operand, Value
 from nncc.compiler.tensor import Constant, Map, Tensor, compute, constant, elementwise
 
 CONCAT_PARTS = 32  # more would make one kernel test too many ranges
 ONE_PASS = 1 << 13  # longer reductions over several axes take two passes, to use more threads
 
+Number = TypeVar("Number", Value, Tensor)
 
-def unary(name: str) -> Callable[[Any], Any]:
+
+class Unary(Protocol):
+    def __call__(self, x: Number, /) -> Number: ...
+
+
+def unary(name: str) -> Unary:
     """The scalar operator `name`, for a value or for a whole tensor."""
     return lambda x: x.operate(name, x)
 
 
-exp, log, sqrt, tanh, erf = map(unary, ("exp", "log", "sqrt", "tanh", "erf"))
-floor, ceil, rint = map(unary, ("floor", "ceil", "rint"))
+exp, expm1, log, log1p = map(unary, ("exp", "expm1", "log", "log1p"))
+sqrt, tanh, erf, floor, ceil, rint = map(unary, ("sqrt", "tanh", "erf", "floor", "ceil", "rint"))
 
 
-def sigmoid(x: Any) -> Any:
+def sigmoid(x: Number) -> Number:
     return 1 / (1 + exp(-x))
 
 
@@ -37,6 +44,28 @@ def clip(x: Value, lowest: Operand, highest: Operand) -> Value:
 def replaced(index: Sequence[Dim], axis: int, *new: Dim) -> Shape:
     """An index or a shape with one axis replaced by any number of others."""
     return (*index[:axis], *new, *index[axis + 1 :])
+
+
+def positions(axes: Sequence[Dim], rank: int) -> list[int]:
+    """Distinct ONNX axes, which may count from the end, as positions."""
+    found = [axis % rank for axis in axes if isinstance(axis, int) and -rank <= axis < rank]
+    if len(set(found)) != len(axes):
+        raise ValueError(f"{list(axes)} are not distinct axes of a tensor of rank {rank}")
+    return found
+
+
+def require_shape(x: Tensor | None, shape: Shape, what: str) -> None:
+    if x is None:
+        return
+    if x.rank != len(shape):
+        raise ValueError(f"{what} must have the shape {list(shape)}, and cannot be {x}")
+    for own, wanted in zip(x.shape, shape, strict=True):
+        context.require_equal(own, wanted, f"actual and expected sizes of {what}")
+
+
+def wide(x: Tensor) -> Tensor:
+    """16-bit floats as float32, in which a stored sum neither overflows nor loses digits."""
+    return x.cast(computed_as(x.dtype))
 
 
 def full(shape: Sequence[Dim], fill: Operand, dtype: Any) -> Tensor:
@@ -54,6 +83,17 @@ def narrow(x: Tensor, axis: int, start: Dim, length: Dim, step: int = 1) -> Tens
     return compute(
         replaced(x.shape, axis, length), lambda *i: x.at(*replaced(i, axis, start + i[axis] * step))
     )
+
+
+def flipped(x: Tensor, axis: int) -> Tensor:
+    return narrow(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+
+
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    """NumPy's moveaxis."""
+    order = [n for n in range(x.rank) if n != x.axis(source)]
+    order.insert(x.axis(destination), x.axis(source))
+    return x if order == sorted(order) else x.transpose(*order)
 
 
 def along(x: Tensor, axis: int, rank: int) -> Tensor:

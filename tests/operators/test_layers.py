@@ -71,6 +71,11 @@ CHANNEL = {"g": normal(4), "b": normal(4, seed=1)}
 BOXES = floats([0, 0, 9, 8], [-3.5, 1.2, 4.4, 30], [2, 2, 2.2, 2.1], [3, 1, 5.5, 4.9])
 
 CASES = [
+    case(
+        'y = ConvTranspose<auto_pad = "SAME_UPPER", strides = [3, 2]>(x, w)', w=normal(4, 2, 2, 3)
+    ),
+    case("y = CenterCropPad<axes = [2, -1]>(x, sizes)", sizes=np.array([8, 7])),
+    case("y = Scale<scale = 1.5>(x)", opset=9),
     *(
         case(f"y = Reduce{name}<axes = [1, -1], keepdims = 0>(x)", opset=11)
         for name in ("Sum", "Mean", "Max", "Min", "Prod", "L1", "L2", "SumSquare", "LogSumExp")
@@ -293,6 +298,22 @@ def test_layer_matches_onnxruntime(nodes, inputs, opset, step, weights, tmp_path
             assert_close(session.run(arrays), onnxruntime_run(model, arrays), step=step)
 
 
+@pytest.mark.parametrize(("name", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_an_empty_sequence_ends_in_zeros(name, gates):
+    inputs = {"x": normal(3, 2, 5), "lengths": np.array([0, 2], np.int32), "h": normal(2, 2, 6)}
+    weights = {"w": normal(2, gates * 6, 5), "r": normal(2, gates * 6, 6)}
+    nodes = f'y, last = {name}<hidden_size = 6{BOTH}>(x, w, r, "", lengths, h)'
+    model = graph_model(nodes, inputs, initializers=weights)
+    assert_close(compile_and_run(model, inputs), onnxruntime_run(model, inputs))
+
+
+def test_a_fused_activation_may_be_given_its_beta_alone():
+    inputs = {"a": normal(3, 4), "b": normal(4, 5)}
+    fused = 'y = com.microsoft.FusedGemm<activation = "HardSigmoid", activation_beta = 0.3>(a, b)'
+    y = compile_and_run(graph_model(fused, inputs), inputs)["y"]
+    assert_close(y, (inputs["a"] @ inputs["b"] * 0.2 + 0.3).clip(0, 1))
+
+
 def test_a_fully_masked_row_of_attention_gives_zeros():
     inputs = {"q": normal(1, 2, 3, 8), "mask": np.tri(3, k=-1, dtype=bool)}
     y = compile_and_run(graph_model("y = Attention(q, q, q, mask)", inputs, opset=23), inputs)["y"]
@@ -330,6 +351,8 @@ def test_a_batch_first_layout_is_the_transpose_of_the_usual_one():
     [
         ("y = MaxPool<kernel_shape = [9, 9]>(x)", "positions of the window"),
         ("y = InstanceNormalization(x, v, v)", "channel counts"),
+        ("y = com.microsoft.FusedConv<ceil_mode = 1>(x, x)", "attribute ceil_mode is not supp"),
+        ("y = com.microsoft.QuantizeLinear<blocks = 1>(x, v)", "attribute blocks is not supp"),
         ('y = Resize(x, "", v)', "needs 4 scales or sizes"),
         ('y = Einsum<equation = "ij->i">(x)', "does not suit"),
     ],

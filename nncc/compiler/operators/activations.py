@@ -1,19 +1,13 @@
 """Activations, in forms that neither overflow nor cancel."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 
-from nncc.compiler import functions, scalar
-from nncc.compiler.functions import clip
+from nncc.compiler import scalar
+from nncc.compiler.functions import clip, erf, exp, expm1, log1p, sigmoid, tanh
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value, where
-
-
-def _unary(name: str) -> Callable[[Value], Value]:
-    return functions.unary(name)
-
-
-erf, exp, expm1, log1p, tanh = map(_unary, ("erf", "exp", "expm1", "log1p", "tanh"))
 
 
 @op
@@ -55,7 +49,7 @@ def Celu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @op
 def Sigmoid(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
+    return sigmoid(x)
 
 
 @op
@@ -101,3 +95,34 @@ def Gelu(x: Value, *, approximate: str = "none") -> Value:
 def Shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     real = x.cast("float64") if x.dtype.kind in "iu" else x
     return where(real < -lambd, real + bias, where(real > lambd, real - bias, 0)).cast(x.dtype)
+
+
+@op
+def Affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return x * alpha + beta
+
+
+@op
+def ParametricSoftplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return Softplus(x * beta) * alpha
+
+
+@op
+def ScaledTanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return tanh(x * beta) * alpha
+
+
+_PLAIN = Relu, Sigmoid, Softsign, Softplus, LeakyRelu, ThresholdedRelu, Elu, HardSigmoid
+_NAMED: dict[str, Callable[..., Value]] = {
+    **{f.__name__.lower(): f for f in (*_PLAIN, Affine, ParametricSoftplus, ScaledTanh)},
+    "tanh": tanh,
+    "clip": lambda x, *, alpha=-math.inf, beta=math.inf: clip(x, alpha, beta),
+}
+
+
+def named(name: str, alphas: Iterator[float], betas: Iterator[float]) -> Callable[[Value], Value]:
+    """The activation that an attribute names. It draws an alpha or a beta only if it takes one."""
+    if not (function := _NAMED.get(name.lower())):
+        raise ValueError(f"the activation {name} is not supported")
+    defaults = zip((function.__kwdefaults__ or {}).items(), (alphas, betas), strict=False)
+    return partial(function, **{key: next(supply, usual) for (key, usual), supply in defaults})

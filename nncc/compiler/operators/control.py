@@ -9,7 +9,7 @@ from typing import Any
 from nncc.compiler import algebra, calls, context, scalar
 from nncc.compiler.algebra import Dim
 from nncc.compiler.context import Condition
-from nncc.compiler.functions import full, narrow
+from nncc.compiler.functions import flipped, full, moved, narrow
 from nncc.compiler.lower import Body
 from nncc.compiler.numerics import INT32, is_float
 from nncc.compiler.operators.sequences import fixed, stack
@@ -33,10 +33,8 @@ def If(condition: Tensor, *, then_branch: Body, else_branch: Body) -> list[Any]:
     margin = _margin(condition)
     results = []
     faults: list[tuple[Body, Dim | None, NnccError]] = []
-    for branch, taken in (
-        (then_branch, margin),
-        (else_branch, None if margin is None else -1 - margin),
-    ):
+    opposite = None if margin is None else -1 - margin
+    for branch, taken in ((then_branch, margin), (else_branch, opposite)):
         try:
             results.append(_assuming(taken, branch))
         except NnccError as error:
@@ -87,7 +85,7 @@ def Loop(
         fixed(step + 1 if may_stop else algebra.high(trips), "the number of steps of the loop")
         if step + 1 >= algebra.high(trips):
             break
-    outputs = [stack(column) for column in zip(*rows, strict=True)]
+    outputs = _columns(rows)
     if not outputs:
         return state
     done = sum(running[1:], running[0])
@@ -111,24 +109,20 @@ def Scan(
     if not 0 < num_scan_inputs <= len(inputs):
         raise ValueError(f"cannot scan {num_scan_inputs} of {len(inputs)} inputs")
     state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
-    axes = [x.axis(scan_input_axes[n] if scan_input_axes else 0) for n, x in enumerate(scanned)]
-    length = reduce(context.require_equal, [x.shape[a] for x, a in zip(scanned, axes, strict=True)])
+    pairs = zip(scanned, scan_input_axes or [0] * len(scanned), strict=True)
+    steps = [moved(x, axis, 0) for x, axis in pairs]
+    length = reduce(context.require_equal, [x.shape[0] for x in steps])
 
-    def ordered(x: Tensor, axis: int, directions: Sequence[int], n: int) -> Tensor:
-        backward = directions and directions[n]
-        return narrow(x, axis, length - 1, length, -1) if backward else narrow(x, axis, 0, length)
+    def ordered(x: Tensor, directions: Sequence[int], n: int) -> Tensor:
+        x = narrow(x, 0, 0, length)
+        return flipped(x, 0) if directions and directions[n] else x
 
-    sources = [ordered(x, axes[n], scan_input_directions, n) for n, x in enumerate(scanned)]
-    steps = [
-        x.transpose(a, *(n for n in range(x.rank) if n != a))
-        for x, a in zip(sources, axes, strict=True)
-    ]
+    steps = [ordered(x, scan_input_directions, n) for n, x in enumerate(steps)]
     long = algebra.high(length) > SHORT_SCAN
     results = (long and _recurrent(body, state, steps)) or _unrolled(body, state, steps)
     for n, output in enumerate(results[len(state) :]):
-        axis = output.axis(scan_output_axes[n] if scan_output_axes else 0)
-        output = output.transpose(*range(1, axis + 1), 0, *range(axis + 1, output.rank))
-        results[len(state) + n] = ordered(output, axis, scan_output_directions, n)
+        output = ordered(output, scan_output_directions, n)
+        results[len(state) + n] = moved(output, 0, scan_output_axes[n] if scan_output_axes else 0)
     return results
 
 
@@ -146,7 +140,10 @@ def BatchedScan(
         Scan, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions
     )
     batch = range(fixed(inputs[0].shape[0], "the batch size"))
-    rows = [scan(*(_item(x, n) for x in inputs)) for n in batch]
+    return _columns([scan(*(_item(x, n) for x in inputs)) for n in batch])
+
+
+def _columns(rows: Sequence[Sequence[Tensor]]) -> list[Tensor]:
     return [stack(column) for column in zip(*rows, strict=True)]
 
 
@@ -161,7 +158,7 @@ def _unrolled(body: Body, state: list[Tensor], steps: list[Tensor]) -> list[Tens
         active = table([scalar.holds(length - 1 - step)], ())
         state = [_select(active, new, old) for new, old in zip(results, state, strict=False)]
         rows.append(results[len(state) :])
-    return [*state, *(stack(column) for column in zip(*rows, strict=True))]
+    return [*state, *_columns(rows)]
 
 
 def _recurrent(body: Body, state: list[Tensor], steps: list[Tensor]) -> list[Tensor] | None:

@@ -1,40 +1,42 @@
 """Convolutions of any rank, as contractions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from nncc.compiler import algebra, context, scalar
-from nncc.compiler.algebra import Dim
+from nncc.compiler.algebra import Dim, Shape
 from nncc.compiler.functions import along
-from nncc.compiler.operators.windows import per_axis, slide, split_padding
+from nncc.compiler.operators.windows import Window, per_axis, slide, spacing, split_padding
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute
 
+Reader = Callable[[Dim, Dim, Shape, Shape], Value]  # from an image, channel, tap and position
+
 
 @op
 def Conv(
-    x: Tensor,
-    w: Tensor,
-    bias: Tensor | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
-    group: int = 1,
-    kernel_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    x: Tensor, w: Tensor, bias: Tensor | None = None, *, group: int = 1, **rest: Any
 ) -> Tensor:
-    _check(x, w, kernel_shape, group)
-    window = slide(x.shape[2:], w.shape[2:], auto_pad, pads, strides, dilations)
+    window = slide(x.shape[2:], kernel_of(x, w, group, rest.pop("kernel_shape", ())), rest)
+
+    def read(n: Dim, channel: Dim, tap: Shape, position: Shape) -> Value:
+        return x.padded((n, channel, *window.source(position, tap)))
+
+    return convolve(x, w, bias, group, window, read)
+
+
+def convolve(
+    x: Tensor, w: Tensor, bias: Tensor | None, group: int, window: Window, read: Reader
+) -> Tensor:
     filters, depth = w.shape[:2]
     context.require_equal(x.shape[1], depth * group, "channel counts")
 
     def element(n: Dim, f: Dim, *position: Dim) -> Value:
-        def factors(c: Dim, *tap: Dim) -> tuple[Value, Value]:
-            channel = f // (filters // group) * depth + c
-            return x.padded((n, channel, *window.source(position, tap))), w.at(f, c, *tap)
-
-        return scalar.dot(w.shape[1:], factors)
+        first = f // (filters // group) * depth
+        return scalar.dot(
+            w.shape[1:], lambda c, *tap: (read(n, first + c, tap, position), w.at(f, c, *tap))
+        )
 
     return _biased(compute((x.shape[0], filters, *window.output), element), bias)
 
@@ -45,30 +47,25 @@ def ConvTranspose(
     w: Tensor,
     bias: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] = (),
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     output_padding: Sequence[int] = (),
     output_shape: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **rest: Any,
 ) -> Tensor:
-    _check(x, w, kernel_shape, group)
+    kernel = kernel_of(x, w, group, rest.pop("kernel_shape", ()))
     context.require_equal(x.shape[1], w.shape[0], "channel counts")
     rank, depth, width = x.rank - 2, w.shape[0] // group, w.shape[1]
-    strides = per_axis(strides, rank, 1, "strides")
-    dilations = per_axis(dilations, rank, 1, "dilations")
+    auto_pad, pads, strides, dilations = spacing(rank, **rest)
     extra = per_axis(output_padding, rank, 0, "output_padding")
-    pads = per_axis(pads, 2 * rank, 0, "pads")
     before: list[Dim] = list(pads[:rank])
     sizes, taps = [], []
     for n, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
-        span = (w.shape[2 + n] - 1) * dilations[n] + 1
+        span = (kernel[n] - 1) * dilations[n] + 1
         whole = (size - 1) * stride + span + extra[n]
         sizes.append(whole - pads[n] - pads[n + rank])
         if output_shape or auto_pad.startswith("SAME"):
-            sizes[n] = output_shape[n - rank] if output_shape else size * stride
+            same = algebra.least(size * stride, whole)
+            sizes[n] = output_shape[n - rank] if output_shape else same
             before[n] = split_padding(algebra.greatest(whole - sizes[n], 0), auto_pad)[0]
         # An output meets only the taps of its own phase, so no product is with an inserted zero.
         taps.append(algebra.ceil_div(span + -before[n] % stride, stride))
@@ -93,11 +90,12 @@ def ConvTranspose(
     return y if rounded == sizes else compute((*y.shape[:2], *sizes), y.at)
 
 
-def _check(x: Tensor, w: Tensor, kernel_shape: Sequence[int], group: int) -> None:
+def kernel_of(x: Tensor, w: Tensor, group: int, kernel_shape: Sequence[int]) -> Shape:
     if x.rank != w.rank or x.rank < 3 or tuple(kernel_shape) not in ((), w.shape[2:]):
         raise ValueError(f"cannot convolve {x} with {w}")
     if group < 1 or w.shape[0] % group != 0:
         raise ValueError(f"cannot split {w} into {group} groups")
+    return w.shape[2:]
 
 
 def _biased(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -83,7 +83,7 @@ def Reciprocal(x: Value) -> Value:
 
 
 @op
-def Erf(x: Value) -> Any:
+def Erf(x: Value) -> Value:
     return erf(x) if is_float(x.dtype) else erf(x.cast(FLOAT32)).cast(x.dtype)
 
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from nncc.compiler import algebra, context, scalar
 from nncc.compiler.algebra import Dim, Shape
-from nncc.compiler.functions import full, narrow, replaced
+from nncc.compiler.functions import full, narrow, replaced, require_shape
 from nncc.compiler.graph import Array
 from nncc.compiler.numerics import FLOAT64, INT32, INT64, is_float
 from nncc.compiler.operators.elementwise import Mod
@@ -35,8 +35,7 @@ def Gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 def GatherElements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = _elements_axis(x, indices, axis)
     return compute(
-        indices.shape,
-        lambda *i: x.at(*replaced(i, axis, _position(indices.at(*i), x.shape[axis]))),
+        indices.shape, lambda *i: x.at(*replaced(i, axis, _position(indices.at(*i), x.shape[axis])))
     )
 
 
@@ -56,7 +55,7 @@ def ScatterElements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Tensor:
     axis = _elements_axis(x, indices, axis)
-    _require_shape(updates, indices.shape)
+    require_shape(updates, indices.shape, "the updates")
 
     def slot(*i: Dim) -> Value:
         target = replaced(i, axis, _position(indices.at(*i), x.shape[axis]))
@@ -68,7 +67,7 @@ def ScatterElements(
 @op
 def ScatterND(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     sizes = _addressed(x, indices, 0)
-    _require_shape(updates, (*indices.shape[:-1], *x.shape[len(sizes) :]))
+    require_shape(updates, (*indices.shape[:-1], *x.shape[len(sizes) :]), "the updates")
     slots = compute(
         indices.shape[:-1],
         lambda *i: scalar.value(algebra.flatten(_address(indices, i, sizes), sizes), INT32),
@@ -88,7 +87,7 @@ def TensorScatter(
     if (axis := cache.axis(axis)) == 0 or mode not in ("linear", "circular"):
         raise ValueError(f"cannot update axis {axis} in the mode {mode}")
     size, length = cache.shape[axis], update.shape[axis]
-    _require_shape(update, replaced(cache.shape, axis, length))
+    require_shape(update, replaced(cache.shape, axis, length), "the updates")
     context.require_at_least(size, length, "length of the cache")
 
     def element(*i: Dim) -> Value:
@@ -109,9 +108,9 @@ def scatter(x: Tensor, depth: int, slots: Tensor, updates: Tensor, reduction: st
         return x
     updates = updates.reshape(slots.size, *rest)
     if reduction == "mean":
-        wide = FLOAT64 if is_float(x.dtype) else INT64
-        totals = scatter(x.cast(wide), depth, slots, updates.cast(wide), "add")
-        counts = scatter(full(sizes, 1, wide), depth, slots, full([slots.size], 1, wide), "add")
+        exact = FLOAT64 if is_float(x.dtype) else INT64
+        totals = scatter(x.cast(exact), depth, slots, updates.cast(exact), "add")
+        counts = scatter(full(sizes, 1, exact), depth, slots, full([slots.size], 1, exact), "add")
         return elementwise(_mean, totals, counts.reshape(*sizes, *[1] * len(rest))).cast(x.dtype)
     if reduction == "none" and slots.known and not algebra.symbols(*sizes):
         fused = _overlay(x, [algebra.high(size) for size in sizes], slots.array.ravel(), updates)
@@ -185,10 +184,3 @@ def _check(indices: Tensor, size: Dim) -> None:
     if isinstance(indices, Constant) and indices.capacity:
         reach = max(int(indices.array.max()) + 1, -int(indices.array.min()))
         context.require_at_least(size, reach, "size of the indexed axis")
-
-
-def _require_shape(updates: Tensor, shape: Shape) -> None:
-    if updates.rank != len(shape):
-        raise ValueError(f"the updates are {updates}, but must have the shape {list(shape)}")
-    for own, wanted in zip(updates.shape, shape, strict=True):
-        context.require_equal(own, wanted, "sizes of the updates and their places")

@@ -3,15 +3,19 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from nncc.compiler.functions import concat, matmul, sigmoid
+from nncc.compiler.functions import concat, matmul, moved, sigmoid
 from nncc.compiler.numerics import FLOAT32
 from nncc.compiler.operators import activations
 from nncc.compiler.operators.convolution import Conv
-from nncc.compiler.operators.linear import Gemm
+from nncc.compiler.operators.linear import Gemm, operand
 from nncc.compiler.operators.normalisation import LayerNormalization
 from nncc.compiler.operators.pooling import AveragePool, GlobalAveragePool
-from nncc.compiler.operators.quantisation import DequantizeLinear, QuantizeLinear, centred, saturate
-from nncc.compiler.operators.recurrent import activation as named
+from nncc.compiler.operators.quantisation import (
+    DequantizeLinear,
+    QuantizeLinear,
+    centred,
+    saturated,
+)
 from nncc.compiler.operators.reductions import Softmax
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
@@ -20,8 +24,8 @@ from nncc.compiler.tensor import Tensor, elementwise
 MICROSOFT = "com.microsoft"
 
 
-def _activate(x: Tensor, name: str, parameters: Sequence[float]) -> Tensor:
-    return elementwise(named(name, *[iter(parameters)] * 2), x) if name else x
+def _activate(x: Tensor, name: str, alphas: Sequence[float], betas: Sequence[float] = ()) -> Tensor:
+    return elementwise(activations.named(name, iter(alphas), iter(betas)), x) if name else x
 
 
 @op(domain=MICROSOFT)
@@ -36,16 +40,17 @@ def FusedConv(
     **window: Any,
 ) -> Tensor:
     y = Conv(x, w, bias, **window)
-    return _activate(y if residual is None else y + residual, activation, activation_params)
+    y = y if residual is None else y + residual
+    return _activate(y, activation, activation_params, activation_params[1:])
 
 
 @op(domain=MICROSOFT)
 def FusedGemm(
     a: Tensor, b: Tensor, c: Tensor | None = None, *, activation: str = "", **settings: Any
 ) -> Tensor:
-    names = [name for name in ("activation_alpha", "activation_beta") if name in settings]
-    parameters = [settings.pop(name) for name in names]
-    return _activate(Gemm(a, b, c, **settings), activation, parameters)
+    names = "activation_alpha", "activation_beta"
+    alphas, betas = ([settings.pop(name)] if name in settings else [] for name in names)
+    return _activate(Gemm(a, b, c, **settings), activation, alphas, betas)
 
 
 @op(domain=MICROSOFT)
@@ -59,12 +64,8 @@ def FusedMatMul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Tensor:
-    def arranged(x: Tensor, swap: int, rows_first: int) -> Tensor:
-        if rows_first:
-            x = x.transpose(*range(1, x.rank - 1), 0, x.rank - 1)
-        return x.transpose(*range(x.rank - 2), x.rank - 1, x.rank - 2) if swap and x.rank > 1 else x
-
-    return matmul(arranged(a, transA, transBatchA), arranged(b, transB, transBatchB)) * alpha
+    a, b = moved(a, 0, -2) if transBatchA else a, moved(b, 0, -2) if transBatchB else b
+    return matmul(operand(a, transA), operand(b, transB)) * alpha
 
 
 @op("BiasGelu", domain=MICROSOFT)
@@ -110,10 +111,8 @@ def _define_unary(name: str, function: Callable[..., Tensor]) -> None:
         **settings: Any,
     ) -> Tensor:
         y = DequantizeLinear(x, scale, zero)
-        if channels_last:
-            y = y.transpose(0, y.rank - 1, *range(1, y.rank - 1))
-        y = saturate(function(y, **settings) / y_scale, y_zero, x.dtype)
-        return y.transpose(0, *range(2, y.rank), 1) if channels_last else y
+        y = function(moved(y, -1, 1) if channels_last else y, **settings)
+        return saturated((moved(y, 1, -1) if channels_last else y) / y_scale, y_zero, x.dtype)
 
 
 def _define_binary(name: str, operator: str) -> None:
@@ -121,7 +120,7 @@ def _define_binary(name: str, operator: str) -> None:
     def _(*inputs: Tensor) -> Tensor:
         y = DequantizeLinear(*inputs[:3])
         y = y.operate(operator, y, DequantizeLinear(*inputs[3:6]))
-        return saturate(y / inputs[6], inputs[7] if inputs[7:] else None, inputs[0].dtype)
+        return saturated(y / inputs[6], inputs[7] if inputs[7:] else None, inputs[0].dtype)
 
 
 _define_unary("Sigmoid", sigmoid)
@@ -155,7 +154,7 @@ def QGemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    a, b = a.transpose(1, 0) if transA else a, b.transpose(1, 0) if transB else b
+    a, b = operand(a, transA), operand(b, transB)
     sums = Gemm(centred(a, a_zero), centred(b, b_zero), c).cast(FLOAT32)
     scale = alpha * a_scale * b_scale
-    return sums * scale if y_scale is None else saturate(sums * (scale / y_scale), y_zero)
+    return sums * scale if y_scale is None else saturated(sums * (scale / y_scale), y_zero)

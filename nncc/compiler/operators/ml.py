@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from nncc.compiler import scalar
-from nncc.compiler.algebra import Dim
 from nncc.compiler.functions import matmul, reduce_axes, sigmoid, softmax, sqrt
 from nncc.compiler.numerics import FLOAT32, INT64
 from nncc.compiler.operators.indexing import Gather
+from nncc.compiler.operators.reductions import ArgMax
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value, equal, where
-from nncc.compiler.tensor import Tensor, compute, constant, elementwise
+from nncc.compiler.tensor import Tensor, constant, elementwise
 
 ml = op(domain="ai.onnx.ml")
 
@@ -71,15 +70,8 @@ def LinearClassifier(
     if len(coefficients) != classes * x.shape[-1]:
         raise ValueError("only a score for each class, as skl2onnx writes it, is supported")
     scores = LinearRegressor(x, coefficients=coefficients, intercepts=intercepts, targets=classes)
-    best, labels = reduce_axes("maximum", scores, [1]), constant(classlabels_ints, INT64)
-
-    def winner(row: Dim) -> Value:
-        def place(k: Dim) -> Value:
-            return where(equal(scores.at(row, k), best.at(row, 0)), k, classes - 1)
-
-        return scalar.reduce("minimum", [classes], place)
-
-    return Gather(labels, compute(scores.shape[:1], winner)), _transformed(scores, post_transform)
+    labels = Gather(constant(classlabels_ints, INT64), ArgMax(scores, axis=1, keepdims=0))
+    return labels, _transformed(scores, post_transform)
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -4,21 +4,21 @@ from collections.abc import Sequence
 
 from nncc.compiler import context, scalar
 from nncc.compiler.algebra import Dim
-from nncc.compiler.functions import along, mean, sqrt
+from nncc.compiler.functions import along, mean, sqrt, wide
 from nncc.compiler.numerics import FLOAT32
-from nncc.compiler.operators.reductions import norm, wide
+from nncc.compiler.operators.reductions import norm
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute, elementwise
 
 
-def moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
     average = mean(wide(x), axes)
     return average, mean((wide(x) - average) ** 2, axes)
 
 
 def _standardise(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Tensor, Tensor, Tensor]:
-    average, variance = moments(x, axes)
+    average, variance = _moments(x, axes)
     inverse = 1 / sqrt(variance + epsilon)
     return (wide(x) - average) * inverse, average, inverse
 
@@ -53,16 +53,15 @@ def BatchNormalization(
     if spatial and x.rank > 1:
         terms = _per_channel(x, *terms)
     if training_mode:
-        terms[2:] = moments(x, [0, *range(2, x.rank)])
+        terms[2:] = _moments(x, [0, *range(2, x.rank)])
         for old, new in zip((average, variance), terms[2:], strict=True):
-            running.append(
-                old * momentum + new.reshape(*old.shape).cast(old.dtype) * (1 - momentum)
-            )
+            seen = new.reshape(*old.shape).cast(old.dtype)
+            running.append(old * momentum + seen * (1 - momentum))
     common = max((x.dtype, *(term.dtype for term in terms)), key=lambda dtype: dtype.itemsize)
 
     def element(*values: Value) -> Value:
         here, gain, shift, centre, spread = (value.cast(common) for value in values)
-        factor: Value = gain / sqrt(spread + epsilon)
+        factor = gain / sqrt(spread + epsilon)
         return ((here - centre) * factor + shift).cast(x.dtype)
 
     return [elementwise(element, x, *terms), *running]
@@ -128,9 +127,8 @@ def LpNormalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 def MeanVarianceNormalization(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Tensor:
-    average, variance = moments(x, axes)
-    deviation: Tensor = sqrt(variance) + epsilon
-    return ((wide(x) - average) / deviation).cast(x.dtype)
+    average, variance = _moments(x, axes)
+    return ((wide(x) - average) / (sqrt(variance) + epsilon)).cast(x.dtype)
 
 
 @op

@@ -1,17 +1,22 @@
 """Pooling of any rank."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from nncc.compiler import algebra, context, scalar
 from nncc.compiler.algebra import Dim, Shape
-from nncc.compiler.functions import full, mean, reduce_axes
+from nncc.compiler.functions import full, mean, reduce_axes, wide
 from nncc.compiler.numerics import INT32, INT64, identity
 from nncc.compiler.operators.indexing import scatter
-from nncc.compiler.operators.reductions import norm, root, wide
-from nncc.compiler.operators.windows import Window, per_axis, slide
+from nncc.compiler.operators.reductions import norm, root
+from nncc.compiler.operators.windows import Window, slide, spacing
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute
+
+
+def _window(x: Tensor, kernel_shape: Sequence[int], ceil_mode: int = 0, **rest: Any) -> Window:
+    return slide(x.shape[2:], tuple(kernel_shape), rest, ceil_mode)
 
 
 def _pool(operator: str, x: Tensor, window: Window, p: float = 1) -> Tensor:
@@ -30,20 +35,8 @@ def _pool(operator: str, x: Tensor, window: Window, p: float = 1) -> Tensor:
 
 
 @op
-def MaxPool(
-    x: Tensor,
-    *,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] = (),
-    kernel_shape: Sequence[int],
-    pads: Sequence[int] = (),
-    storage_order: int = 0,
-    strides: Sequence[int] = (),
-    outputs: int,
-) -> list[Tensor]:
-    image = x.shape[2:]
-    window = slide(image, kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+def MaxPool(x: Tensor, *, storage_order: int = 0, outputs: int, **rest: Any) -> list[Tensor]:
+    image, window = x.shape[2:], _window(x, **rest)
     if outputs == 1:
         return [_pool("maximum", x, window)]
     source = wide(x)
@@ -66,67 +59,39 @@ def MaxPool(
 
 @op
 def MaxUnpool(
-    x: Tensor,
-    indices: Tensor,
-    output_shape: Shape = (),
-    *,
-    kernel_shape: Sequence[int],
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    x: Tensor, indices: Tensor, shape: Shape = (), *, kernel_shape: Shape, **rest: Any
 ) -> Tensor:
-    rank = x.rank - 2
-    pads, strides = per_axis(pads, 2 * rank, 0, "pads"), per_axis(strides, rank, 1, "strides")
+    _, pads, strides, _ = spacing(rank := x.rank - 2, **rest)
     image = [
         (size - 1) * strides[n] + kernel_shape[n] - pads[n] - pads[n + rank]
         for n, size in enumerate(x.shape[2:])
     ]
-    shape = output_shape or (*x.shape[:2], *image)
+    shape = shape or (*x.shape[:2], *image)
     context.require_equal(indices.size, x.size, "numbers of indices and of values")
     return scatter(full(shape, 0, x.dtype), len(shape), indices.cast(INT32), x, "none")
 
 
 @op
-def AveragePool(
-    x: Tensor,
-    *,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Sequence[int] = (),
-    kernel_shape: Sequence[int],
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> Tensor:
-    window = slide(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
+def AveragePool(x: Tensor, *, count_include_pad: int = 0, **rest: Any) -> Tensor:
+    window = _window(x, **rest)
     sums = _pool("add", wide(x), window)
 
     def element(*i: Dim) -> Value:
         count: Dim = 1
-        for n, start in enumerate(window.source(i[2:], [0] * len(kernel_shape))):
+        for n, start in enumerate(window.source(i[2:], [0] * len(window.kernel))):
             # Padding may count, but never the cells beyond it that ceil_mode reaches.
             before, after = (window.before[n], window.after[n]) if count_include_pad else (0, 0)
             first = algebra.greatest(algebra.ceil_div(-before - start, window.dilations[n]), 0)
             end = algebra.ceil_div(x.shape[2 + n] + after - start, window.dilations[n])
-            count *= algebra.least(end, kernel_shape[n]) - first
+            count *= algebra.least(end, window.kernel[n]) - first
         return (sums.at(*i) / algebra.greatest(count, 1)).cast(x.dtype)
 
     return compute(sums.shape, element)
 
 
 @op
-def LpPool(
-    x: Tensor,
-    *,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Sequence[int] = (),
-    kernel_shape: Sequence[int],
-    p: int = 2,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> Tensor:
-    window = slide(x.shape[2:], kernel_shape, auto_pad, pads, strides, dilations, ceil_mode)
-    return root(_pool("add", abs(wide(x)), window, p), p).cast(x.dtype)
+def LpPool(x: Tensor, *, p: int = 2, **rest: Any) -> Tensor:
+    return root(_pool("add", abs(wide(x)), _window(x, **rest), p), p).cast(x.dtype)
 
 
 @op

@@ -16,7 +16,7 @@ from nncc.loader import dtype_of
 UINT8 = np.dtype(np.uint8)
 
 
-def saturate(steps: Tensor, zero: Tensor | None, dtype: DType = UINT8) -> Tensor:
+def saturated(steps: Tensor, zero: Tensor | None, dtype: DType = UINT8) -> Tensor:
     """A real number of steps from the zero point, as the nearest integer of that point's type."""
     zero = constant(0, dtype) if zero is None else zero
     limits = np.iinfo(zero.dtype)
@@ -62,9 +62,8 @@ def QuantizeLinear(
     block_size: int = 0,
     output_dtype: int = 0,
     precision: int = 0,
-    **_saturation: int,
+    saturate: int = 1,  # concerns only 8-bit floats, which are refused
 ) -> Tensor:
-    """The attribute `saturate` concerns only 8-bit floats, which are refused."""
     exact = dtype_of(precision) if precision else scale.dtype
     exact = FLOAT32 if exact == INT32 else exact
 
@@ -75,7 +74,7 @@ def QuantizeLinear(
     if not np.issubdtype(dtype, np.integer):
         raise TypeError(f"tensors of {dtype} are not supported")
     zero = None if zero is None else spread(zero, x, axis, block_size)
-    return saturate(elementwise(steps, x, spread(scale, x, axis, block_size)), zero, dtype)
+    return saturated(elementwise(steps, x, spread(scale, x, axis, block_size)), zero, dtype)
 
 
 @op(domain="com.microsoft")
@@ -100,16 +99,13 @@ def DequantizeLinear(
 
 @op
 def DynamicQuantizeLinear(x: Tensor) -> list[Tensor]:
-    def extreme(operator: str) -> Tensor:
-        found = reduce_axes(operator, x, range(x.rank), keep=False)
-        return elementwise(lambda end: scalar.apply(operator, end, 0), found)
-
-    lowest = extreme("minimum")
-    scale = elementwise(
-        lambda span: scalar.where(span > 0, span / 255, 1), extreme("maximum") - lowest
+    lowest, highest = (
+        x.operate(extreme, reduce_axes(extreme, x, range(x.rank), keep=False), 0)
+        for extreme in ("minimum", "maximum")
     )
-    zero = saturate(-lowest / scale, None)
-    return [saturate(x / scale, zero), scale, zero]
+    scale = elementwise(lambda span: scalar.where(span > 0, span / 255, 1), highest - lowest)
+    zero = saturated(-lowest / scale, None)
+    return [saturated(x / scale, zero), scale, zero]
 
 
 @op
@@ -121,11 +117,7 @@ def MatMulInteger(
 
 @op
 def ConvInteger(
-    x: Tensor,
-    w: Tensor,
-    x_zero: Tensor | None = None,
-    w_zero: Tensor | None = None,
-    **window: Any,
+    x: Tensor, w: Tensor, x_zero: Tensor | None = None, w_zero: Tensor | None = None, **window: Any
 ) -> Tensor:
     return Conv(centred(x, x_zero, 1), centred(w, w_zero, 0), **window)
 
@@ -146,7 +138,7 @@ def QLinearMatMul(
         spread(scale.cast(FLOAT32), sums, axis)
         for scale, axis in ((a_scale, -2), (b_scale, -1), (y_scale, -2))
     )
-    return saturate(sums.cast(FLOAT32) * (rows * columns / step), spread(y_zero, sums, -2))
+    return saturated(sums.cast(FLOAT32) * (rows * columns / step), spread(y_zero, sums, -2))
 
 
 @op
@@ -164,4 +156,4 @@ def QLinearConv(
 ) -> Tensor:
     sums = ConvInteger(x, w, x_zero, w_zero, bias=bias, **window)
     scale = spread(x_scale * w_scale / y_scale, sums, 1)
-    return saturate(sums.cast(FLOAT32) * scale, y_zero.reshape())
+    return saturated(sums.cast(FLOAT32) * scale, y_zero.reshape())

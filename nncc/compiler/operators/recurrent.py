@@ -1,37 +1,19 @@
 """Recurrent layers: one product for the inputs of all steps, then one launch for the steps."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from nncc.compiler import calls, context, scalar
 from nncc.compiler.algebra import Dim, Shape
-from nncc.compiler.functions import clip, matmul, tanh
-from nncc.compiler.operators import activations
+from nncc.compiler.functions import clip, matmul, moved, require_shape
+from nncc.compiler.operators.activations import named
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute
 
 Stages = Sequence[Tensor]
-
-# The activations that operators name in their attributes.
-PLAIN = "Relu Sigmoid LeakyRelu ThresholdedRelu HardSigmoid Elu Softsign Softplus"
-ACTIVATIONS: dict[str, Callable[..., Value]] = {
-    **{name.lower(): getattr(activations, name) for name in PLAIN.split()},
-    "tanh": tanh,
-    "affine": lambda x, *, alpha=1, beta=0: alpha * x + beta,
-    "scaledtanh": lambda x, *, alpha=1, beta=1: alpha * tanh(beta * x),
-    "clip": lambda x, *, alpha=0, beta=0: clip(x, alpha, beta),
-}
-
-
-def activation(name: str, *supplies: Iterator[float]) -> Callable[[Value], Value]:
-    """The named function. If it takes an alpha and a beta, they come from the two supplies."""
-    if not (function := ACTIVATIONS.get(name.lower())):
-        raise ValueError(f"the activation {name} is not supported")
-    defaults = zip((function.__kwdefaults__ or {}).items(), supplies, strict=False)
-    return partial(function, **{key: next(supply, usual) for (key, usual), supply in defaults})
 
 
 @dataclass(frozen=True)
@@ -56,13 +38,10 @@ class Layer:
     def __post_init__(self) -> None:
         rows = self.gates * self.width
         context.require_at_least(self.steps, 1, "length of the sequence")
-        for tensor, shape in (
-            (self.w, (self.directions, rows, self.x.shape[2])),
-            (self.r, (self.directions, rows, self.hidden_size or self.width)),
-            (self.bias, (self.directions, 2 * rows)),
-            (self.lengths, (self.batch,)),
-        ):
-            _require_shape(tensor, shape)
+        require_shape(self.w, (self.directions, rows, self.x.shape[2]), "W")
+        require_shape(self.r, (self.directions, rows, self.hidden_size or self.width), "R")
+        require_shape(self.bias, (self.directions, 2 * rows), "B")
+        require_shape(self.lengths, (self.batch,), "the lengths")
 
     @property
     def directions(self) -> int:
@@ -89,7 +68,7 @@ class Layer:
     def functions(self) -> list[Callable[[Value], Value]]:
         supplies = iter(self.activation_alpha), iter(self.activation_beta)
         names = self.activations or [*self.usual] * self.directions
-        return [activation(name, *supplies) for name in names]
+        return [named(name, *supplies) for name in names]
 
     def time(self, direction: Dim, step: Dim) -> Dim:
         """The position that a step reads, and also the step that reads a position."""
@@ -118,7 +97,7 @@ class Layer:
 
     def previous(self, state: Tensor, initial: Tensor | None, at: Shape, j: Dim) -> Value:
         direction, b, step = at
-        _require_shape(initial, (*self.ordered(self.directions, self.batch), self.width))
+        require_shape(initial, (*self.ordered(self.directions, self.batch), self.width), "a state")
         first = 0 if initial is None else initial.at(*self.ordered(direction, b), j)
         return scalar.where(scalar.holds(step - 1), state.at(direction, b, step - 1, j), first)
 
@@ -141,18 +120,14 @@ class Layer:
             at = direction, b, self.time(direction, t)
             return self.update(at, states[0].at(*at, j), 0)
 
-        def last(state: Tensor) -> Tensor:
-            y = compute(shape[1:], lambda d, b, j: state.at(d, b, self.steps - 1, j))
-            return y.transpose(1, 0, 2) if self.layout else y
+        def last(state: Tensor, direction: Dim, b: Dim, j: Dim) -> Value:
+            first = direction, b, self.time(direction, 0)  # which only an empty sequence lacks
+            return self.update(first, state.at(direction, b, self.steps - 1, j), 0)
 
         shape = self.steps, self.directions, self.batch, self.width
         y = compute(shape, every)
-        return [y.transpose(2, 0, 1, 3) if self.layout else y, *map(last, states)]
-
-
-def _require_shape(tensor: Tensor | None, shape: Shape) -> None:
-    for size, wanted in zip(shape if tensor is None else tensor.shape, shape, strict=True):
-        context.require_equal(size, wanted)
+        ends = [moved(compute(shape[1:], partial(last, s)), 0, self.layout) for s in states]
+        return [moved(y, 2, 0) if self.layout else y, *ends]
 
 
 @op
@@ -227,7 +202,7 @@ def LSTM(
     **settings: Any,
 ) -> list[Tensor]:
     layer = Layer(x, w, r, bias, lengths, 4, ["Sigmoid", "Tanh", "Tanh"], **settings)
-    _require_shape(peepholes, (layer.directions, 3 * layer.width))
+    require_shape(peepholes, (layer.directions, 3 * layer.width), "the peepholes")
 
     def sums(stages: Stages, at: Shape, row: Dim) -> Value:
         old = partial(layer.previous, stages[2], initial, at)

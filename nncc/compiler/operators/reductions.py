@@ -2,26 +2,29 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from nncc.compiler import algebra, context, scalar
 from nncc.compiler.algebra import Dim
-from nncc.compiler.functions import exp, log, mean, reduce_axes, replaced, softmax, sqrt, unary
+from nncc.compiler.functions import (
+    exp,
+    log,
+    log1p,
+    mean,
+    reduce_axes,
+    replaced,
+    softmax,
+    sqrt,
+    wide,
+)
 from nncc.compiler.graph import Array
-from nncc.compiler.numerics import FLOAT64, INT32, INT64, computed_as, is_float
+from nncc.compiler.numerics import FLOAT64, INT32, INT64, is_float
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute, elementwise
 
 Reduction = Callable[[Tensor, Sequence[int]], Tensor]
-
-
-def wide(x: Tensor) -> Tensor:
-    """16-bit floats as float32, in which a stored sum neither overflows nor loses digits."""
-    return x.cast(computed_as(x.dtype))
-
-
-def total(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reduce_axes("add", x, axes)
+total = partial(reduce_axes, "add")
 
 
 def norm(x: Tensor, axes: Sequence[int], p: float) -> Tensor:
@@ -40,8 +43,7 @@ def _log_sum_exp(x: Tensor, axes: Sequence[int]) -> Tensor:
     peak = elementwise(
         lambda top: scalar.where(abs(top) < math.inf, top, 0), reduce_axes("maximum", x, axes)
     )
-    excess: Tensor = log(total(exp(x - peak), axes))
-    return peak + excess
+    return peak + log(total(exp(x - peak), axes))
 
 
 def _define(name: str, reduction: Reduction) -> None:
@@ -61,9 +63,9 @@ def _define(name: str, reduction: Reduction) -> None:
 REDUCTIONS: dict[str, Reduction] = {
     "Sum": total,
     "Mean": mean,
-    "Prod": lambda x, axes: reduce_axes("multiply", x, axes),
-    "Min": lambda x, axes: reduce_axes("minimum", x, axes),
-    "Max": lambda x, axes: reduce_axes("maximum", x, axes),
+    "Prod": partial(reduce_axes, "multiply"),
+    "Min": partial(reduce_axes, "minimum"),
+    "Max": partial(reduce_axes, "maximum"),
     "L1": lambda x, axes: total(abs(x), axes),
     "L2": lambda x, axes: norm(_real(x), axes, 2),
     "SumSquare": lambda x, axes: total(x * x, axes),
@@ -90,19 +92,16 @@ def _position(operator: str, x: Tensor, axes: Sequence[int], last: int = 0) -> T
     return reduce_axes("maximum" if last else "minimum", compute(x.shape, candidate), axes)
 
 
-def _extreme(operator: str, x: Tensor, axis: int, keep: int, last: int) -> Tensor:
-    y = _position(operator, x, [x.axis(axis)], last).cast(INT64)
-    return y if keep else y.reshape(*replaced(x.shape, x.axis(axis)))
+def _extreme(operator: str) -> Callable[..., Tensor]:
+    def find(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
+        y = _position(operator, x, [x.axis(axis)], select_last_index).cast(INT64)
+        return y if keepdims else y.reshape(*replaced(x.shape, x.axis(axis)))
+
+    return find
 
 
-@op
-def ArgMax(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-    return _extreme("maximum", x, axis, keepdims, select_last_index)
-
-
-@op
-def ArgMin(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
-    return _extreme("minimum", x, axis, keepdims, select_last_index)
+ArgMax = op("ArgMax")(_extreme("maximum"))
+op("ArgMin")(_extreme("minimum"))
 
 
 def _row(x: Tensor, axis: int | None, version: int) -> Sequence[int]:
@@ -124,7 +123,7 @@ def LogSoftmax(x: Tensor, *, axis: int | None = None, version: int) -> Tensor:
     # Summing the peaks apart keeps the digits of a probability that is nearly 1.
     peaks = elementwise(lambda z: (z >= 0).cast(z.dtype), shifted)
     others = elementwise(lambda z: scalar.where(z >= 0, 0, exp(z)), shifted)
-    excess: Tensor = unary("log1p")(total(peaks, row) - 1 + total(others, row))
+    excess = log1p(total(peaks, row) - 1 + total(others, row))
     return (shifted - excess).cast(x.dtype)
 
 

@@ -53,9 +53,8 @@ class Axis:
         start, end = self.crop
         span = (end - start) * (self.size - 1)
         offset = span * i / algebra.greatest(self.resized - 1, 1)
-        return start * (self.size - 1) + scalar.where(
-            scalar.holds(self.resized - 2), offset, span / 2
-        )
+        offset = scalar.where(scalar.holds(self.resized - 2), offset, span / 2)
+        return start * (self.size - 1) + offset
 
     def nearest(self, i: Dim, rounding: str) -> Dim:
         if rounding == "outward":  # what Upsample and the first Resize do
@@ -112,9 +111,8 @@ class Filter:
             pixel, fraction = axis.locate(i[n], x.dtype)
 
             def tap(k: Dim) -> Tap:
-                return self.tap(
-                    axis, pixel + k + 1 - reach, (fraction + (reach - 1 - k)) * up / down
-                )
+                step = k + 1 - reach
+                return self.tap(axis, pixel + step, (fraction - step) * up / down)
 
             def term(k: Dim) -> Value:
                 return blend(x, [[tap(k)] if m == n else at for m, at in enumerate(i)])
@@ -154,9 +152,8 @@ def Resize(
         return x
 
     def pick(*i: Dim) -> Value:
-        return x.at(
-            *(moved[n].nearest(k, nearest_mode) if n in moved else k for n, k in enumerate(i))
-        )
+        index = (moved[n].nearest(k, nearest_mode) if n in moved else k for n, k in enumerate(i))
+        return x.at(*index)
 
     if mode == "nearest":
         y = compute(_resized(x, moved), pick)
@@ -181,13 +178,8 @@ def Resize(
 @op("Resize", until=10)
 @op
 def Upsample(x: Tensor, scales: Array, *, mode: str = "nearest") -> Tensor:
-    return Resize(
-        x,
-        scales=scales,
-        mode=mode,
-        coordinate_transformation_mode="asymmetric",
-        nearest_mode="outward",
-    )
+    old_ways = partial(Resize, coordinate_transformation_mode="asymmetric", nearest_mode="outward")
+    return old_ways(x, scales=scales, mode=mode)
 
 
 def _resized(x: Tensor, axes: Mapping[int, Axis]) -> Shape:
@@ -224,6 +216,5 @@ def _scaled(size: Dim, scale: np.float32) -> tuple[Dim, Ratio]:
 
 def _lowest_terms(up: Dim, down: Dim) -> Ratio:
     guess = Fraction(algebra.high(up), max(algebra.high(down), 1))
-    return (
-        guess.as_integer_ratio() if up * guess.denominator == down * guess.numerator else (up, down)
-    )
+    exact = up * guess.denominator == down * guess.numerator
+    return guess.as_integer_ratio() if exact else (up, down)

@@ -4,25 +4,14 @@ from collections.abc import Sequence
 
 from nncc.compiler import context
 from nncc.compiler.functions import along, narrow
-from nncc.compiler.operators.activations import Softplus, tanh
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, constant
 
 
 @op
-def Affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
-    return x * alpha + beta
-
-
-@op
-def ParametricSoftplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return Softplus(x * beta) * alpha
-
-
-@op
-def ScaledTanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return tanh(x * beta) * alpha
+def Scale(x: Value, *, scale: float = 1.0) -> Value:
+    return x * scale
 
 
 @op

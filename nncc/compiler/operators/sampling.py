@@ -1,14 +1,16 @@
 """Reading images between their pixels, at places that the data decides."""
 
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from nncc.compiler import algebra, calls, context, scalar
 from nncc.compiler.algebra import Dim, Shape
-from nncc.compiler.functions import along, clip, floor, rint
-from nncc.compiler.numerics import FLOAT32, INT32, DType, computed_as, is_float
+from nncc.compiler.functions import clip, floor, rint, wide
+from nncc.compiler.numerics import FLOAT32, INT32, DType, is_float
+from nncc.compiler.operators.convolution import convolve, kernel_of
+from nncc.compiler.operators.parallel import RUNTIME, THREADS
 from nncc.compiler.operators.windows import slide
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
@@ -16,12 +18,10 @@ from nncc.compiler.tensor import Tensor, compute, elementwise
 
 Tap = tuple[Dim, Value]  # a pixel along one axis, and its weight
 RADIUS = {"nearest": 0, "linear": 1, "bilinear": 1, "cubic": 2, "bicubic": 2}
-REGIONS = Path(__file__).parents[2] / "runtime_c" / "regions.cuh"
-THREADS = 256
 
 
 def real(x: Tensor) -> Tensor:
-    return x.cast(computed_as(x.dtype) if is_float(x.dtype) else FLOAT32)
+    return wide(x) if is_float(x.dtype) else x.cast(FLOAT32)
 
 
 def restore(x: Tensor, dtype: DType) -> Tensor:
@@ -117,16 +117,12 @@ def DeformConv(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     *,
-    dilations: Sequence[int] = (),
     group: int = 1,
-    kernel_shape: Sequence[int] = (),
     offset_group: int = 1,
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
+    **rest: Any,
 ) -> Tensor:
-    image, rank, (batch, channels), (filters, depth) = real(x), x.rank - 2, x.shape[:2], w.shape[:2]
-    window = slide(x.shape[2:], w.shape[2:], "NOTSET", pads, strides, dilations)
-    context.require_equal(channels, depth * group, "channel counts")
+    window = slide(x.shape[2:], kernel_of(x, w, group, rest.pop("kernel_shape", ())), rest)
+    image, rank, (batch, channels) = real(x), x.rank - 2, x.shape[:2]
     offsets = offset.reshape(batch, offset_group, *window.kernel, rank, *window.output)
     if mask is not None:
         mask = mask.reshape(batch, offset_group, *window.kernel, *window.output)
@@ -140,16 +136,8 @@ def DeformConv(
         found = blend(image, [n, c, *axes]).cast(x.dtype)
         return found if mask is None else found * mask.at(n, own, *i)
 
-    def element(n: Dim, f: Dim, *position: Dim) -> Value:
-        first = f // (filters // group) * depth
-        return scalar.dot(
-            w.shape[1:],
-            lambda c, *tap: (patches.at(n, first + c, *tap, *position), w.at(f, c, *tap)),
-        )
-
     patches = compute((batch, channels, *window.kernel, *window.output), sample)
-    y = compute((batch, filters, *window.output), element)
-    return y if bias is None else y + along(bias, 1, y.rank)
+    return convolve(x, w, bias, group, window, lambda n, c, tap, at: patches.at(n, c, *tap, *at))
 
 
 def _pool_regions(
@@ -161,12 +149,11 @@ def _pool_regions(
         raise ValueError(f"cannot pool regions of {x} into {list(bins)}")
     shape = (regions.shape[0], x.shape[1], *bins)
     return calls.kernel(
-        REGIONS,
+        RUNTIME / "regions.cuh",
         function,
         inputs,
         [(shape, x.dtype)],
         blocks=algebra.ceil_div(algebra.product(shape), THREADS),
-        threads=THREADS,
         arguments=(regions.shape[0], *x.shape, *bins, *settings),
         template=(x.dtype,),
     )[0]

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 from nncc.compiler import algebra, calls, context, scalar
 from nncc.compiler.algebra import Dim
-from nncc.compiler.functions import narrow, replaced
+from nncc.compiler.functions import flipped, moved, narrow, reduce_axes, replaced
 from nncc.compiler.numerics import BOOL, FLOAT32, INT32, INT64, identity
+from nncc.compiler.operators.indexing import Gather
 from nncc.compiler.operators.parallel import RUNTIME, THREADS, compact, scan, sort
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value, equal, lookup, where
@@ -18,20 +19,17 @@ def TopK(x: Tensor, k: Dim, *, axis: int = -1, largest: int = 1, sorted: int = 1
     axis = x.axis(axis)
     context.require_at_least(k, 0, "number of elements to keep")
     context.require_at_least(x.shape[axis], k, "size of the axis")
-    values, places = sort(_swapped(x, axis), k, descending=bool(largest))
-    return [_swapped(values, axis), _swapped(places, axis).cast(INT64)]
+    values, places = sort(moved(x, axis, -1), k, descending=bool(largest))
+    return [moved(values, -1, axis), moved(places, -1, axis).cast(INT64)]
 
 
 def _cumulative(operator: str) -> Callable[..., Tensor]:
     def function(x: Tensor, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-        def ordered(rows: Tensor) -> Tensor:
-            length = rows.shape[-1]
-            return narrow(rows, x.rank - 1, length - 1, length, -1) if reverse else rows
-
-        axis, neutral = x.axis(axis), identity(operator, x.dtype)
-        totals = scan(operator, ordered(_swapped(x, axis)))
+        rows, neutral = moved(x, axis, -1), identity(operator, x.dtype)
+        totals = scan(operator, flipped(rows, x.rank - 1) if reverse else rows)
         shifted = compute(totals.shape, lambda *i: totals.padded((*i[:-1], i[-1] - 1), neutral))
-        return _swapped(ordered(shifted if exclusive else totals), axis)
+        y = shifted if exclusive else totals
+        return moved(flipped(y, x.rank - 1) if reverse else y, -1, axis)
 
     return function
 
@@ -55,7 +53,7 @@ def Compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor
     if condition.rank != 1 or condition.dtype != BOOL:
         raise ValueError(f"the condition must be a vector of bool, not {condition}")
     length = algebra.least(condition.size, x.shape[axis])
-    return _take(x, axis, compact(narrow(condition, 0, 0, length)))
+    return Gather(x, compact(narrow(condition, 0, 0, length)), axis=axis)
 
 
 @op
@@ -64,13 +62,13 @@ def Unique(x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tenso
     keys, order = sort(x if x.rank == 1 else _slice_ranks(x, axis))
     heads = compute(keys.shape, lambda i: scalar.holds(-i) | ~equal(keys.at(i), keys.at(i - 1)))
     starts = compact(heads)
-    first = _take(order, 0, starts)
-    inverse = _take(scan("add", heads.cast(INT32)) - 1, 0, sort(order)[1])
+    first = Gather(order, starts)
+    inverse = Gather(scan("add", heads.cast(INT32)) - 1, sort(order)[1])
     counts = compute(starts.shape, lambda n: starts.padded([n + 1], keys.size) - starts.at(n))
     if not sorted:
         first, arrival = sort(first)
-        inverse, counts = _take(sort(arrival)[1], 0, inverse), _take(counts, 0, arrival)
-    return [_take(x, axis, first), *(result.cast(INT64) for result in (first, inverse, counts))]
+        inverse, counts = Gather(sort(arrival)[1], inverse), Gather(counts, arrival)
+    return [Gather(x, first, axis=axis), *(y.cast(INT64) for y in (first, inverse, counts))]
 
 
 @op
@@ -119,20 +117,6 @@ def NonMaxSuppression(
     return compute((found.size, 3), element)
 
 
-def _swapped(x: Tensor, axis: int) -> Tensor:
-    """`x` with an axis and the last one exchanged."""
-    order = list(range(x.rank))
-    order[axis], order[-1] = order[-1], order[axis]
-    return x if axis == x.rank - 1 else x.transpose(*order)
-
-
-def _take(x: Tensor, axis: int, places: Tensor) -> Tensor:
-    return compute(
-        replaced(x.shape, axis, places.size),
-        lambda *i: x.at(*replaced(i, axis, lookup(places.at(i[axis]), x.shape[axis]))),
-    )
-
-
 def _pick(choice: Dim, *options: Value) -> Value:
     result = options[0] if options else scalar.literal(0, INT32)
     for n, option in enumerate(options[1:], 1):
@@ -149,7 +133,7 @@ def _coordinates(position: Value, shape: algebra.Shape) -> list[Value]:
 def _slice_ranks(x: Tensor, axis: int) -> Tensor:
     """For each slice, how many others are less in lexicographic order. It compares all pairs."""
     count, width = x.shape[axis], algebra.product(replaced(x.shape, axis))
-    rows = x.transpose(axis, *(n for n in range(x.rank) if n != axis)).reshape(count, width)
+    rows = moved(x, axis, 0).reshape(count, width)
 
     def first_less(a: Dim, b: Dim) -> Value:
         def column(k: Dim) -> Value:
@@ -158,9 +142,5 @@ def _slice_ranks(x: Tensor, axis: int) -> Tensor:
         return scalar.reduce("minimum", [width], column)
 
     table = compute((count, count), first_less)
-    return compute(
-        [count],
-        lambda b: scalar.reduce(
-            "add", [count], lambda a: (table.at(a, b) < table.at(b, a)).cast(INT32)
-        ),
-    )
+    less = table < table.transpose(1, 0)
+    return reduce_axes("add", less.cast(INT32), [0], keep=False)

@@ -8,7 +8,7 @@ import numpy as np
 from nncc import loader
 from nncc.compiler import algebra, context, scalar
 from nncc.compiler.algebra import Dim, Shape
-from nncc.compiler.functions import ceil, expand, full, replaced
+from nncc.compiler.functions import ceil, expand, full, positions, replaced
 from nncc.compiler.graph import Array
 from nncc.compiler.numerics import INT64, computed_as, is_float
 from nncc.compiler.registry import as_array, as_dims, op
@@ -16,14 +16,6 @@ from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute, constant, table
 
 CONSTANT_TYPES = {"value": None, "value_int": np.int64, "value_float": np.float32}
-
-
-def positions(axes: Sequence[Dim], rank: int) -> list[int]:
-    """Distinct ONNX axes, which may count from the end, as positions."""
-    found = [axis % rank for axis in axes if isinstance(axis, int) and -rank <= axis < rank]
-    if len(set(found)) != len(axes):
-        raise ValueError(f"{list(axes)} are not distinct axes of a tensor of rank {rank}")
-    return found
 
 
 @op

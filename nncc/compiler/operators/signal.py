@@ -30,7 +30,7 @@ def _transform(
         quarters = (4 if inverse else -4) * (k * n % length) + (given - part) * length
         # Folded into -1..1 quarter turns, where a sine is exact at 0 and well conditioned.
         folded = abs(scalar.value(quarters % (4 * length) - 2 * length, dtype)) - length
-        result: Value = unary("sin")(folded / length * (math.pi / 2))
+        result = unary("sin")(folded / length * (math.pi / 2))
         if mirrored:
             result = scalar.where(scalar.holds(n - 1, length - 1 - 2 * n), 2 * result, result)
         result = (result / length if inverse else result).cast(x.dtype)

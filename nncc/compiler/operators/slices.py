@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import Any
 
 from nncc.compiler import algebra, context, scalar
 from nncc.compiler.algebra import Dim, Shape, clamp, greatest, least
-from nncc.compiler.functions import concat, narrow, replaced
-from nncc.compiler.operators.shapes import positions
+from nncc.compiler.functions import concat, narrow, positions, replaced
 from nncc.compiler.operators.windows import slide
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value
@@ -94,15 +94,6 @@ def Pad(
 
 
 @op
-def CenterCropPad(x: Tensor, shape: Shape, *, axes: Sequence[int] = ()) -> Tensor:
-    wanted = dict(zip(positions(axes or range(x.rank), x.rank), shape, strict=True))
-    sizes = [wanted.get(n, size) for n, size in enumerate(x.shape)]
-    surplus = [size - new for size, new in zip(x.shape, sizes, strict=True)]
-    shifts = [greatest(extra, 0) // 2 - greatest(-extra, 0) // 2 for extra in surplus]
-    return compute(sizes, lambda *i: x.padded([at + shifts[n] for n, at in enumerate(i)]))
-
-
-@op
 def Trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     if x.rank < 2:
         raise ValueError(f"Trilu takes matrices, not {x}")
@@ -131,16 +122,8 @@ def ReverseSequence(
 
 
 @op
-def Col2Im(
-    x: Tensor,
-    image_shape: Shape,
-    block_shape: Shape,
-    *,
-    dilations: Sequence[int] = (),
-    pads: Sequence[int] = (),
-    strides: Sequence[int] = (),
-) -> Tensor:
-    window = slide(image_shape, block_shape, "NOTSET", pads, strides, dilations)
+def Col2Im(x: Tensor, image_shape: Shape, block_shape: Shape, **spacing: Any) -> Tensor:
+    window = slide(image_shape, block_shape, spacing)
     channels = x.shape[1] // algebra.product(block_shape)
     context.require_equal(x.shape[-1], algebra.product(window.output), "numbers of blocks")
     blocks = x.reshape(x.shape[0], channels, *block_shape, *window.output)
