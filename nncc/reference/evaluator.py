@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from nncc.errors import NnccError
 from nncc.limits import MAX_UNROLLED_NODES
@@ -119,15 +119,13 @@ class Reference:
             rows.append(results[len(state) :])
         return [*state, *_stack(rows, body.output[1 + len(state) :])]
 
-    def _scan(
-        self, attributes: Mapping[str, AttributeProto], inputs: list[Any], scope: _Scope
-    ) -> list[Any]:
+    def _scan(self, attributes: Attributes, inputs: list[Any], scope: _Scope) -> list[Any]:
         if scope.versions[""] < 9:  # it had a batch axis and sequence lengths then
             if inputs[0] is not None:
                 raise ValueError("Scan's sequence lengths are not supported")
             later = replace(scope, versions={**scope.versions, "": 9})
             batch = [self._scan(attributes, [*row], later) for row in zip(*inputs[1:], strict=True)]
-            return [np.stack([*map(stored, column)]) for column in zip(*batch, strict=True)]
+            return _stack(batch, ())
 
         def settings(kind: str, arrays: Sequence[Array]) -> list[tuple[Array, int, int]]:
             lists = [attributes.get(f"scan_{kind}_{what}") for what in ("axes", "directions")]
@@ -152,10 +150,6 @@ def _stack(rows: list[list[Any]], declared: Sequence[Any]) -> list[Array]:
     if rows:
         return [np.stack([*map(stored, column)]) for column in zip(*rows, strict=True)]
     types = [value.type.tensor_type for value in declared]
-    empty = [
-        TensorProto(
-            data_type=kind.elem_type, dims=[0, *(size.dim_value for size in kind.shape.dim)]
-        )
-        for kind in types
-    ]
-    return [numpy_helper.to_array(tensor) for tensor in empty]
+    shapes = [[0, *(size.dim_value for size in kind.shape.dim)] for kind in types]
+    dtypes = [helper.tensor_dtype_to_np_dtype(kind.elem_type) for kind in types]
+    return [*map(np.zeros, shapes, dtypes)]

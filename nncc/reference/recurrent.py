@@ -78,9 +78,9 @@ def _recur(
                 state[live] = value[live]
     for state in states if lengths is not None else ():
         state[:, lengths == 0] = 0
-    return (
-        (y.transpose(2, 0, 1, 3), *(s.swapaxes(0, 1) for s in states)) if layout else (y, *states)
-    )
+    if layout:
+        y, states = y.transpose(2, 0, 1, 3), [state.swapaxes(0, 1) for state in states]
+    return y, *states
 
 
 @operator("RNN")

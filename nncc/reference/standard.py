@@ -108,6 +108,17 @@ def batch_normalization(
     return (y.astype(x.dtype, copy=False), *running)
 
 
+@operator("InstanceNormalization")
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float = 1e-5) -> Array:
+    y = x.copy()  # worked on in place, a plane at a time, while it is in the cache
+    for image, channel in np.ndindex(*x.shape[:2]):
+        plane = y[image, channel, ...]
+        plane -= plane.mean()
+        plane *= scale[channel] / np.sqrt(np.square(plane).mean() + epsilon)
+        plane += bias[channel]
+    return y
+
+
 @operator("Scatter")
 def scatter(data: Array, indices: Array, updates: Array, *, axis: int = 0) -> Array:
     y, places = data.copy(), list(np.indices(indices.shape, sparse=True))

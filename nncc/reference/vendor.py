@@ -1,6 +1,7 @@
 """onnxruntime's fused operators, and those that have left the standard."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from nncc.reference.standard import gelu, sigmoid
 from nncc.reference.windows import conv, per_channel
 
 
-def _activate(x: Array, name: str, parameters: Sequence[float | None]) -> Array:
-    alphas, betas = ([p for p in parameters[at : at + 1] if p is not None] for at in (0, 1))
+def _activate(x: Array, name: str, alpha: float | None = None, beta: float | None = None) -> Array:
+    alphas, betas = ([] if given is None else [given] for given in (alpha, beta))
     return activations_of([name], alphas, betas)[0](x) if name else x
 
 
@@ -21,27 +22,14 @@ def fused_conv(
     *inputs: Array, activation: str = "", activation_params: Sequence[float] = (), **window: Any
 ) -> Array:
     residual = sum(z for z in inputs[3:] if z is not None)
-    return _activate(conv(*inputs[:3], **window) + residual, activation, activation_params)
+    return _activate(conv(*inputs[:3], **window) + residual, activation, *activation_params)
 
 
 @operator("FusedGemm", MICROSOFT)
-def fused_gemm(
-    a: Array,
-    b: Array,
-    c: Array = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-    activation: str = "",
-    activation_alpha: float | None = None,
-    activation_beta: float | None = None,
-) -> Array:
-    y = fused_matmul(a, b, alpha=alpha, transA=transA, transB=transB)
-    return _activate(
-        y if c is None else y + beta * c, activation, (activation_alpha, activation_beta)
-    )
+def fused_gemm(a: Array, b: Array, c: Array = None, *, beta: float = 1.0, **rest: Any) -> Array:
+    activation = [rest.pop(f"activation{part}", None) for part in ("", "_alpha", "_beta")]
+    y = fused_matmul(a, b, **rest)
+    return _activate(y if c is None else y + beta * c, *activation)
 
 
 @operator("FusedMatMul", MICROSOFT)
@@ -85,13 +73,9 @@ def crop(x: Array, *, border: Sequence[int], scale: Sequence[int] = ()) -> Array
     return x[:, :, top : top + height, left : left + width]
 
 
-def _with_alpha_and_beta(name: str) -> Any:
-    return lambda x, alpha=None, beta=None: _activate(x, name, (alpha, beta))
-
-
 OPERATORS[MICROSOFT, "Gelu"] = gelu
 OPERATORS[MICROSOFT, "BiasGelu"] = lambda x, bias: gelu(x + bias)
 OPERATORS[MICROSOFT, "QuickGelu"] = lambda x, alpha=1.702: x * sigmoid(alpha * x)
 OPERATORS["", "Scale"] = lambda x, scale=1.0: x * scale
 for _name in ("Affine", "ParametricSoftplus", "ScaledTanh"):
-    OPERATORS["", _name] = _with_alpha_and_beta(_name)
+    OPERATORS["", _name] = partial(_activate, name=_name)

@@ -34,20 +34,24 @@ class _Axis:
         return slice(start, start + self.count * self.stride, self.stride)
 
 
+def _spacings(
+    rank: int, auto_pad: str, strides: Sizes = (), dilations: Sizes = (), pads: Sizes = ()
+) -> list[Sizes]:
+    """Each axis's stride, dilation, and padding before and after."""
+    pads = pads if pads and auto_pad != "VALID" else [0] * 2 * rank
+    columns = strides or [1] * rank, dilations or [1] * rank, pads[:rank], pads[rank:]
+    return list(zip(*columns, strict=True))
+
+
 def _axes(
-    sizes: Sizes,
-    kernel_shape: Sizes,
-    strides: Sizes = (),
-    dilations: Sizes = (),
-    pads: Sizes = (),
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
+    sizes: Sizes, kernel_shape: Sizes, auto_pad: str = "", ceil_mode: int = 0, **spacing: Sizes
 ) -> list[_Axis]:
-    axes = []
-    for index, (size, kernel) in enumerate(zip(sizes, kernel_shape, strict=True)):
-        stride, dilation = strides[index] if strides else 1, dilations[index] if dilations else 1
+    axes, given = (
+        [],
+        zip(sizes, kernel_shape, _spacings(len(sizes), auto_pad, **spacing), strict=True),
+    )
+    for size, kernel, (stride, dilation, before, after) in given:
         span = (kernel - 1) * dilation + 1
-        before, after = pads[index :: len(sizes)] if pads and auto_pad != "VALID" else (0, 0)
         if auto_pad.startswith("SAME"):
             total = max((-(-size // stride) - 1) * stride + span - size, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
@@ -109,9 +113,8 @@ def _correlate(x: Array, w: Array, group: int, axes: Sequence[_Axis]) -> Array:
         for row in range(0, counts[0], rows):
             part = (image, slice(None), slice(row, row + rows))
             unfolded = np.ascontiguousarray(windows[(image, *[slice(None)] * len(axes), *part[1:])])
-            y[part] = (filters @ unfolded.reshape(group, filters.shape[2], -1)).reshape(
-                y[part].shape
-            )
+            product = filters @ unfolded.reshape(group, filters.shape[2], -1)
+            y[part] = product.reshape(y[part].shape)
     return y
 
 
@@ -122,20 +125,17 @@ def conv_transpose(
     b: Array = None,
     *,
     group: int = 1,
-    strides: Sizes = (),
-    dilations: Sizes = (),
-    pads: Sizes = (),
-    auto_pad: str = "NOTSET",
+    auto_pad: str = "",
     output_padding: Sizes = (),
     output_shape: Sizes = (),
     kernel_shape: Sizes = (),
+    **spacing: Sizes,
 ) -> Array:
     rank, axes, crop = x.ndim - 2, [], []
-    for index, (size, kernel) in enumerate(zip(x.shape[2:], w.shape[2:], strict=True)):
-        stride, dilation = strides[index] if strides else 1, dilations[index] if dilations else 1
-        axes.append(_Axis(kernel, stride, dilation, 0, 0, size))
+    for index, (stride, dilation, before, after) in enumerate(_spacings(rank, auto_pad, **spacing)):
+        size = x.shape[2 + index]
+        axes.append(_Axis(w.shape[2 + index], stride, dilation, 0, 0, size))
         full = axes[-1].extent + (output_padding[index] if output_padding else 0)
-        before, after = pads[index::rank] if pads and auto_pad != "VALID" else (0, 0)
         length = full - before - after
         if output_shape or auto_pad.startswith("SAME"):
             length = output_shape[index - rank] if output_shape else min(size * stride, full)
@@ -154,9 +154,8 @@ def conv_transpose(
 @operator("MaxPool")
 def max_pool(x: Array, *, outputs: int = 1, storage_order: int = 0, **window: Any) -> Any:
     axes = _axes(x.shape[2:], **window)
-    taps = list(
-        _taps(_padded(x, axes, -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min), axes)
-    )
+    lowest = -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+    taps = list(_taps(_padded(x, axes, lowest), axes))
     y = reduce(np.maximum, taps)
     if outputs == 1:
         return y

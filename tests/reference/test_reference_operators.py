@@ -158,6 +158,7 @@ def test_operators_that_changed(opset):
     for operator, axis in itertools.product(["Softmax", "LogSoftmax", "Hardmax"], [None, 0, 2]):
         agree(operator, [real(2, 3, 4)], opset, axis=axis)
     agree("BatchNormalization", [real(2, 3, 4), *real(3, 3), real(3) ** 2], opset, momentum=0.5)
+    agree("InstanceNormalization", [real(2, 3, 4, 5) + 9, *real(2, 3)], opset, epsilon=0.1)
 
 
 def test_elementwise_and_retired_operators():
