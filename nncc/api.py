@@ -3,7 +3,7 @@
 import gc
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from nncc.errors import MismatchError, NnccError
 from nncc.frameworks import Axes, to_onnx
 from nncc.loader import prepare, read_model, to_model
 from nncc.loader.protos import adopt_names
+from nncc.loader.tensors import compared_integers
 from nncc.manifest import read_manifest
 from nncc.options import Options, Pairs, Paths, parse_options
 from nncc.plan import Plan, State
@@ -113,8 +114,10 @@ def build(
             )
         return Built(plan, notes, (directory,))
 
-    cases = map(read_npz, options.golden) if options.golden else random_cases(plan)
-    frames = _frames(plan, prepared, options, cases)
+    if options.golden:
+        frames = _frames(plan, prepared, options, map(read_npz, options.golden))
+    else:
+        frames = _random_frames(plan, prepared, options)
     files |= {f"golden/case{i}.npz": golden_data.npz_file(f) for i, f in enumerate(frames)}
     files["golden/golden.bin"] = golden_data.binary_file(plan, frames)
     return Built(plan, (*notes, *write_folder(directory, files, force=force)), (directory,))
@@ -171,6 +174,14 @@ def _frames(
         if error.node and not error.hint and not options.golden:
             error.hint = "golden inputs are noise: give real ones with --golden, or use --const"
         raise
+
+
+def _random_frames(plan: Plan, prepared: ModelProto, options: Options) -> list[golden_data.Frame]:
+    """Noise never equals the value that selects a branch, such as a sample rate, so try that."""
+    if selectors := compared_integers(prepared.graph):
+        with suppress(NnccError):  # at these shapes, only the other branch is valid
+            return _frames(plan, prepared, options, (c | selectors for c in random_cases(plan)))
+    return _frames(plan, prepared, options, random_cases(plan))
 
 
 def _difference(old: Plan, new: Plan) -> str:

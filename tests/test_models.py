@@ -30,7 +30,6 @@ MODELS = """blazeface g1_policy godot_sb3_policy gtcrn_denoise kws_fp32 kws_int8
     squeezenet_fp16 style_candy superres_espcn ultraface_rfb320 vittrack wine_sklearn_mlp
     yolox_nano yunet_dynamic"""
 BUILD_SECONDS = 10
-CONSTANTS = {"silero_vad": {"sr": 16000}}  # the rate decides which input length is valid
 # onnxruntime's Sigmoid adds 0.5 last, so however small its result, the error is that of a 1.
 SIGMOID_ERROR = float(np.finfo(np.float32).eps)
 RANGES = {
@@ -53,17 +52,13 @@ def test_every_model_in_the_folder_is_tested():
 @pytest.mark.parametrize("name", MODELS.split())
 def test_a_model_builds_quickly_and_matches_onnxruntime(name, tmp_path):
     path, inputs = real_model(name)
-    constants = CONSTANTS.get(name, {})
-    shapes = {port: array.shape for port, array in inputs.items() if port not in constants}
+    shapes = {port: array.shape for port, array in inputs.items()}
     wall, processor = time.perf_counter(), time.process_time()
-    nncc.build(path, tmp_path / "project", shapes=shapes, constants=constants)
+    nncc.build(path, tmp_path / "project", shapes=shapes)
     # Other work on the machine lengthens the first clock, and BLAS's threads the second.
     seconds = min(time.perf_counter() - wall, time.process_time() - processor)
     with nncc.load(tmp_path / "project", "cpu") as session:
-        got, precision = (
-            session.run({port: inputs[port] for port in shapes}),
-            session.plan.precision,
-        )
+        got, precision = session.run(inputs), session.plan.precision
     want = {port: as_tensor(output) for port, output in onnxruntime_run(path, inputs).items()}
     assert {port: a.dtype for port, a in got.items()} == {port: a.dtype for port, a in want.items()}
     assert_close(got, want, precision)

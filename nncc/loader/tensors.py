@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, SparseTensorProto, TensorProto, helper, numpy_helper
 
 from nncc.errors import NnccError
 from nncc.limits import MAX_ELEMENTS, MAX_RANK
@@ -67,3 +67,20 @@ def densify(sparse: SparseTensorProto) -> TensorProto:
     except (ValueError, TypeError):
         raise NnccError(f'the indices of sparse tensor "{name}" do not fit it') from None
     return numpy_helper.from_array(dense, name)
+
+
+def compared_integers(graph: GraphProto) -> dict[str, Any]:
+    """For each scalar input that an Equal compares with an integer constant, that constant."""
+    scalars = {port.name for port in graph.input if not port.type.tensor_type.shape.dim}
+    constants = {weight.name: weight for weight in graph.initializer}
+    constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
+    pairs = (node.input for node in graph.node if node.op_type == "Equal")
+    return {
+        name: numpy_helper.to_array(other)
+        for a, b in pairs
+        for name, other in ((a, constants.get(b)), (b, constants.get(a)))
+        if name in scalars
+        and other
+        and not other.dims
+        and other.data_type in (other.INT32, other.INT64)
+    }
