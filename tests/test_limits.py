@@ -8,6 +8,7 @@ from runpy import run_path
 
 import onnx
 import pytest
+from support import compile_to, graph_model
 
 from nncc import api
 from nncc.errors import NnccError
@@ -63,3 +64,9 @@ def test_a_build_holds_few_copies_of_the_weights(tmp_path):
         assert tracemalloc.get_traced_memory()[1] < 3 * 50e6
     finally:
         tracemalloc.stop()
+
+
+def test_a_sum_of_thousands_is_split_among_kernels(tmp_path):
+    inputs = {f"x{n}": (4,) for n in range(4000)}
+    model = graph_model([onnx.helper.make_node("Sum", list(inputs), ["y"])], inputs)
+    assert max(len(launch.arguments) for launch in compile_to(tmp_path, model).launches) < 256

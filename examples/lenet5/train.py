@@ -38,6 +38,8 @@ def export(model: keras.Model, path: Path) -> None:
     exported = onnx.load(path)
     [last] = [node for node in exported.graph.node if node.op_type == "Softmax"]
     last.output[0] = exported.graph.output[0].name = "probabilities"
+    for port in (*exported.graph.input, *exported.graph.output):
+        port.type.tensor_type.shape.dim[0].dim_param = "batch"
     onnx.checker.check_model(exported, full_check=True)
     onnx.save(exported, path)
 

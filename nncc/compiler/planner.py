@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Literal
@@ -26,21 +27,14 @@ class Planner:
     def __init__(self, program: Program, fused: Fused, layouts: Layouts, options: Options) -> None:
         self.program, self.layouts, self.options = program, layouts, options
         self.emitter = Emitter(options.name, program, layouts)
-        titles = [
-            *(name for name, _ in program.outputs),
-            *(s.name.rstrip("_") for s in program.counters),
-        ]
-        self.ports = (
-            [(x.name, x) for x in program.inputs],
-            list(zip(titles, fused.outputs, strict=True)),
-        )
+        titles = [name for name, _ in program.outputs] + [s.name[:-1] for s in program.counters]
+        self.inputs = [(tensor.name, tensor) for tensor in program.inputs]
+        self.outputs = list(zip(titles, fused.outputs, strict=True))
         named = [(name, x) for name, x in program.named.items() if isinstance(x, Tensor) and name]
-        self.titles = {
-            x: name for name, x in [*reversed(named), *self.ports[1][: len(program.outputs)]]
-        }
+        self.titles = {x: name for name, x in [*named[::-1], *self.outputs[: len(program.outputs)]]}
         self.names = Names([*HOST_NAMES.split(), *(symbol.name for symbol in program.dimensions)])
         self.identifiers: dict[Tensor | Symbol, str] = {s: s.name for s in program.dimensions}
-        for name, tensor in (*self.ports[0], *self.ports[1]):
+        for name, tensor in (*self.inputs, *self.outputs):
             self.identifiers[tensor] = self.names.take(name)
         self.weights: dict[str, Constant] = {}
 
@@ -53,9 +47,9 @@ class Planner:
         for number, code in enumerate(codes):
             for tensor in (x for x in code.arguments if isinstance(x, Tensor)):
                 touched[tensor].append(number)
-        buffers = [self.buffer(x, "input") for _, x in self.ports[0]]
-        buffers += [self.buffer(x, "output") for _, x in self.ports[1]]
-        ports = {x for side in self.ports for _, x in side}
+        buffers = [self.buffer(x, "input") for _, x in self.inputs]
+        buffers += [self.buffer(x, "output") for _, x in self.outputs]
+        ports = {x for _, x in (*self.inputs, *self.outputs)}
         scratch = [x for x in touched if x not in ports and not isinstance(x, Constant)]
         offsets, workspace_bytes = arena.place(
             [arena.Lifetime(self.layouts.bytes(x), touched[x][0], touched[x][-1]) for x in scratch]
@@ -73,8 +67,8 @@ class Planner:
             capability=self.options.capability,
             dimensions=self.dimensions(),
             constraints=self.constraints(),
-            inputs=tuple(self.port(*port) for port in self.ports[0]),
-            outputs=tuple(self.port(*port) for port in self.ports[1]),
+            inputs=tuple(self.port(*port) for port in self.inputs),
+            outputs=tuple(self.port(*port) for port in self.outputs),
             buffers=tuple(buffers),
             launches=launches,
             weights_bytes=weights_bytes,
@@ -87,9 +81,8 @@ class Planner:
         biases = {load.tensor for load in scalar.loads(*added)}
         for tensor in (x for x in tensors if x not in self.identifiers):
             if isinstance(tensor, Constant):
-                self.identifiers[tensor] = self.names.take(
-                    name + (" bias" if tensor in biases else " weights")
-                )
+                role = "bias" if tensor in biases else "weights"
+                self.identifiers[tensor] = self.names.take(f"{name} {role}")
                 self.weights[self.identifiers[tensor]] = tensor
             else:
                 self.identifiers[tensor] = self.names.take(self.titles.get(tensor, name))
@@ -127,11 +120,9 @@ class Planner:
 
     def port(self, name: str, tensor: Tensor) -> Port:
         pitch = str(tensor.pitch) if isinstance(tensor, Input) and tensor.pitch else None
-        loss = tensor.origin is not None and tensor.origin.operator in LOSSES
-        loss = (
-            loss
-            and tensor.origin is not None
-            and self.program.named.get(tensor.origin.outputs[0]) is self.program.named.get(name)
+        node, named = tensor.origin, self.program.named
+        loss = bool(
+            node and node.operator in LOSSES and named.get(node.outputs[0]) is named.get(name)
         )
         shape = tuple(map(_size, tensor.shape))
         return Port(name, self.identifiers[tensor], tensor.dtype.name, shape, pitch, loss)
@@ -145,13 +136,11 @@ class Planner:
 
     def constraints(self) -> tuple[Constraint, ...]:
         """Those on counts are left out, since no count exists before the run."""
+        given = set(self.program.dimensions)
         return tuple(
             Constraint(" or ".join(map(str, conditions)), str(node or "the input"))
             for conditions, node in self.program.requirements.items()
-            if all(
-                algebra.symbols(c.left, c.right).isdisjoint(self.program.counters)
-                for c in conditions
-            )
+            if all(algebra.symbols(c.left, c.right) <= given for c in conditions)
         )
 
 
@@ -163,9 +152,6 @@ def _label(work: Work) -> str:
     """After the layer that does most of the work."""
     if work.kind == "model" or not work.nodes:
         return "model" if work.nodes else "copy"
-    heavy = (
-        n for n in work.nodes if any(kind in n.operator for kind in ("Conv", "Gemm", "MatMul"))
-    )
-    return next(heavy, work.nodes[-1]).name + work.kind.removeprefix("winograd") * (
-        "_" in work.kind
-    )
+    heavy = (node for node in work.nodes if re.search("Conv|Gemm|MatMul", node.operator))
+    part = work.kind.partition("_")[2]  # of Winograd's three
+    return f"{next(heavy, work.nodes[-1]).name} {part}"

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 
-from nncc.compiler.algebra import ceil_div, high, total
+from nncc.compiler.algebra import high, total
 from nncc.compiler.attention import Attention
 from nncc.compiler.calls import Kernel
 from nncc.compiler.fuse import Fused, Stage
 from nncc.compiler.kernels.attention import attention
 from nncc.compiler.kernels.contraction import is_tiled, take_apart
-from nncc.compiler.kernels.rows import rows
+from nncc.compiler.kernels.rows import row_blocks, rows
 from nncc.compiler.kernels.sequences import recurrence, whole_model
 from nncc.compiler.kernels.winograd import convolution
 from nncc.compiler.steps import Job, Work
@@ -25,28 +25,31 @@ MOST_ABREAST = 4
 
 def select(fused: Fused, heads: Mapping[Stage, Attention], job: Job, counted: bool) -> list[Work]:
     """`counted` says that the data decides some size, which no launch can know in advance."""
-    if whole := None if counted else whole_model(fused, job):
-        return [
-            _explained(replace(whole, reason="direct: the model is small enough for one launch"))
-        ]
+    if counted:
+        return [work for stage in fused.stages for work in _launches(stage, job)]
+    if whole := whole_model(fused, job):
+        return [_explained(whole)]
     chosen: dict[Stage, list[Work]] = {}
     for stage, found in heads.items():
-        if not counted and (work := attention(found, take_apart(stage, job), job)):
+        if work := attention(found, take_apart(stage, job), job):
             chosen |= {stage: [work], **{absorbed: [] for absorbed in found.absorbed}}
+
+    def launches(stage: Stage, beside: Work | None = None) -> list[Work]:
+        if stage not in chosen:
+            chosen[stage] = _launches(stage, job, beside)
+        return chosen[stage]
+
     waiting, works = deque(fused.stages), []
     while waiting:
         first = waiting.popleft()
-        launches = chosen[first] if first in chosen else _launches(first, job)
-        for stage in () if counted else list(_ready(first, waiting, fused)):
-            if len(launches) == 1 and _is_small(launches[0], job):
-                if stage not in chosen:
-                    chosen[stage] = _launches(stage, job, beside=launches[0])
-                if len(chosen[stage]) == 1 and (
-                    both := _abreast(launches[0], chosen[stage][0], job)
-                ):
-                    launches = [both]
-                    waiting.remove(stage)
-        works += launches
+        current = launches(first)
+        for stage in list(_ready(first, waiting, fused)):
+            if not _is_small(current, job) or not _is_small(launches(stage, current[0]), job):
+                continue
+            if both := _abreast(current[0], chosen[stage][0]):
+                current = [both]
+                waiting.remove(stage)
+        works += current
     return works
 
 
@@ -89,24 +92,22 @@ def _ready(first: Stage, waiting: deque[Stage], fused: Fused) -> Iterator[Stage]
                 unwritten.add(tensor := fused.placed[tensor][0])
 
 
-def _is_small(work: Work, job: Job) -> bool:
-    """Whether it leaves the GPU room for another, and its blocks could have other neighbours."""
-    plain = work.kind == "contraction" or (work.kind in ("map", "reduce") and not work.shared_bytes)
-    return (
-        plain and len(work.steps) < MOST_ABREAST and high(work.blocks) <= 2 * job.target.processors
-    )
+def _is_small(works: list[Work], job: Job) -> bool:
+    """Whether it is one launch that leaves the GPU room, and whose blocks can have neighbours."""
+    match works:
+        case [Work("contraction") | Work("map" | "reduce", shared_bytes=0) as work]:
+            return len(work.steps) < MOST_ABREAST and high(work.blocks) <= 2 * job.target.processors
+    return False
 
 
-def _abreast(a: Work, b: Work, job: Job) -> Work | None:
+def _abreast(a: Work, b: Work) -> Work | None:
     """One launch whose blocks are those of both."""
     tiled = [work for work in (a, b) if work.kind == "contraction"]
-    if not _is_small(b, job) or a.cluster != b.cluster or len({w.threads for w in tiled}) > 1:
+    if a.cluster != b.cluster or len({work.threads for work in tiled}) > 1:
         return None
     lead = (tiled or [a])[0]
     blocks = [
-        count
-        if step.template != "rows"
-        else ceil_div(step.sizes["rows"], lead.threads // step.settings["team"])
+        row_blocks(step, lead.threads) if step.template == "rows" else count
         for work in (a, b)
         for step, count in zip(work.steps, work.shares or [work.blocks], strict=True)
     ]

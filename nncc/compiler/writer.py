@@ -43,7 +43,7 @@ from nncc.compiler.syntax import c_type, convert, literal, operation
 from nncc.compiler.tensor import Constant, Tensor
 
 LONG_EXPRESSION = 56
-UNROLLED = 32
+UNROLLED = 7  # the longest loop that is unrolled
 
 
 @dataclass
@@ -123,7 +123,7 @@ class _Writer:
         elif isinstance(variable, Shared):
             opening, closing = f"team.share({count}, [&](int {name}) {{", "});"
         else:
-            unrolled = "NNCC_UNROLL " * (isinstance(variable.top, int) and variable.top < 7)
+            unrolled = "NNCC_UNROLL " * (isinstance(variable.top, int) and variable.top < UNROLLED)
             opening = f"{unrolled}for (int {name} = 0; {name} < {count}; ++{name}) {{"
         with self.block(opening, closing):
             self.known[variable] = name

@@ -106,8 +106,8 @@ def adopt_names(model: ModelProto, other: ModelProto) -> None:
     for body in graphs:
         for field in (field for node in body.node for field in (node.input, node.output)):
             field[:] = [names.get(name, name) for name in field]
-        for value in (*body.input, *body.initializer, *body.output):  # type: ignore[union-attr]
-            value.name = names.get(value.name, value.name)  # type: ignore[union-attr]
+        for value in (*body.input, *body.initializer, *body.output):
+            value.name = names.get(value.name, value.name)
 
 
 def add_note(model: ModelProto, text: str) -> None:

@@ -74,13 +74,11 @@ def compared_integers(graph: GraphProto) -> dict[str, Any]:
     scalars = {port.name for port in graph.input if not port.type.tensor_type.shape.dim}
     constants = {weight.name: weight for weight in graph.initializer}
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
+    whole = TensorProto.INT32, TensorProto.INT64
     pairs = (node.input for node in graph.node if node.op_type == "Equal")
     return {
         name: numpy_helper.to_array(other)
         for a, b in pairs
         for name, other in ((a, constants.get(b)), (b, constants.get(a)))
-        if name in scalars
-        and other
-        and not other.dims
-        and other.data_type in (other.INT32, other.INT64)
+        if name in scalars and other and not other.dims and other.data_type in whole
     }

@@ -30,11 +30,15 @@ def rows(stage: Stage, job: Job) -> Work:
         (step,),
         stage.targets,
         stage.nodes,
-        blocks=algebra.ceil_div(step.sizes["rows"], threads // team),
+        blocks=row_blocks(step, threads),
         threads=threads,
         operations=operations(target, body),
         shared_bytes=team // 32 * 8 if team > 32 else 0,
     )
+
+
+def row_blocks(step: Step, threads: int) -> Dim:
+    return algebra.ceil_div(step.sizes["rows"], threads // step.settings["team"])
 
 
 def row_step(

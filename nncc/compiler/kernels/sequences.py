@@ -48,9 +48,8 @@ def whole_model(fused: Fused, job: Job) -> Work | None:
     blocks = blocks if needed > 0.5 else 1
     steps = tuple(row_step(s.targets[0], s.bodies[0], job, THREADS * blocks) for s in stages)
     nodes = tuple(dict.fromkeys(node for stage in stages for node in stage.nodes))
-    return Work(
-        "model", steps, targets, nodes, blocks, THREADS, work, size, blocks, resident=offsets
-    )
+    launch = Work("model", steps, targets, nodes, blocks, THREADS, work, size, cluster=blocks)
+    return replace(launch, resident=offsets, reason="direct: the whole model is one launch")
 
 
 def _resident(buffers: Sequence[Tensor], job: Job) -> tuple[dict[Tensor, int], int]:

@@ -20,6 +20,7 @@ from nncc.compiler.rewrite import spread, substitute
 from nncc.compiler.scalar import Lane, Value
 from nncc.compiler.steps import Function, Job, Step, Work, given, lanes, parameter, vector_width
 from nncc.compiler.tensor import Constant, Tensor
+from nncc.limits import MAX_ELEMENTS
 
 THREADS = 128
 UNSUITED = "direct: Winograd needs float 3x3 weights at stride 1, undilated and in one group"
@@ -58,7 +59,9 @@ def convolution(parts: Contraction, job: Job, beside: Work | None) -> list[Work]
 def _suited(parts: Contraction) -> Sliding | None:
     form = parts.form
     fixed = is_offline(form.right, (*form.columns, *form.depth)) and not is_quantised(form.right)
-    return parts.sliding if fixed and parts.element in (FLOAT16, FLOAT32) else None
+    widest = max(high(volume(form.columns)), high(volume(form.depth)) // 9)
+    fits = 9 * high(volume(form.rows)) * widest <= MAX_ELEMENTS  # V and M outgrow the images
+    return parts.sliding if fixed and fits and parts.element in (FLOAT16, FLOAT32) else None
 
 
 def _tiles(sliding: Sliding, size: int) -> list[Symbol]:

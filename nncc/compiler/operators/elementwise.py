@@ -18,7 +18,6 @@ UNARY = {name: name.lower() for name in f"{LIBRARY} Acosh Atanh Not".split()}
 UNARY |= {"Round": "rint", "BitwiseNot": "not"}
 FOLDS = {
     "Add": "add",
-    "Sum": "add",
     "Sub": "subtract",
     "Mul": "multiply",
     "Div": "divide",
@@ -48,6 +47,14 @@ def _fold(operator: str) -> Callable[..., Value]:
 for _table, _define in ((UNARY, _unary), (FOLDS, _fold)):
     for _name, _operator in _table.items():
         op(_name)(_define(_operator))
+
+
+@op
+def Sum(*operands: Tensor) -> Tensor:
+    """In groups, so that fusion can split a sum that is too long for one kernel."""
+    if len(operands) > 16:
+        operands = tuple(Sum(*operands[start::16]) for start in range(16))
+    return elementwise(_fold("add"), *operands)
 
 
 @op
