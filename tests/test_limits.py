@@ -66,7 +66,8 @@ def test_a_build_holds_few_copies_of_the_weights(tmp_path):
         tracemalloc.stop()
 
 
-def test_a_sum_of_thousands_is_split_among_kernels(tmp_path):
+@pytest.mark.parametrize("operator", ["Sum", "Max", "Mean"])
+def test_thousands_of_operands_are_split_among_kernels(tmp_path, operator):
     inputs = {f"x{n}": (4,) for n in range(4000)}
-    model = graph_model([onnx.helper.make_node("Sum", list(inputs), ["y"])], inputs)
+    model = graph_model([onnx.helper.make_node(operator, list(inputs), ["y"])], inputs)
     assert max(len(launch.arguments) for launch in compile_to(tmp_path, model).launches) < 256

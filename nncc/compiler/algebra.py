@@ -366,6 +366,8 @@ def _nonnegative(dim: Dim, fuel: int) -> bool:
     if low(dim) >= 0 or high(dim) < 0 or not fuel:
         return low(dim) >= 0
     atom = max(atoms(dim), key=lambda atom: atom.key)
+    if atom.key[0] == 1 and all(len(monomial) < 2 for monomial, _ in terms(dim)):
+        return False  # a sum of independent symbols reaches its interval's end
     slope, rest = _split(dim, from_terms({(atom,): 1}))
     rising = _nonnegative(slope, fuel - 1)
     if not rising and not _nonnegative(-slope, fuel - 1):

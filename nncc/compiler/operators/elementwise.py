@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from nncc import loader
 from nncc.compiler import scalar
-from nncc.compiler.functions import erf, full
+from nncc.compiler.functions import erf, full, wide
 from nncc.compiler.numerics import BOOL, FLOAT32, FLOAT64, computed_as, is_float
 from nncc.compiler.registry import as_array, op
 from nncc.compiler.scalar import Value, equal, where
@@ -18,6 +18,7 @@ UNARY = {name: name.lower() for name in f"{LIBRARY} Acosh Atanh Not".split()}
 UNARY |= {"Round": "rint", "BitwiseNot": "not"}
 FOLDS = {
     "Add": "add",
+    "Sum": "add",
     "Sub": "subtract",
     "Mul": "multiply",
     "Div": "divide",
@@ -37,9 +38,11 @@ def _unary(operator: str) -> Callable[..., Value]:
     return function
 
 
-def _fold(operator: str) -> Callable[..., Value]:
-    def function(*operands: Value) -> Value:
-        return reduce(lambda a, b: scalar.apply(operator, a, b), operands)
+def _fold(operator: str) -> Callable[..., Tensor]:
+    def function(*operands: Tensor) -> Tensor:
+        if len(operands) > 16:  # in groups, so that fusion can split it among kernels
+            operands = tuple(function(*operands[start::16]) for start in range(16))
+        return elementwise(lambda *each: reduce(partial(scalar.apply, operator), each), *operands)
 
     return function
 
@@ -47,14 +50,6 @@ def _fold(operator: str) -> Callable[..., Value]:
 for _table, _define in ((UNARY, _unary), (FOLDS, _fold)):
     for _name, _operator in _table.items():
         op(_name)(_define(_operator))
-
-
-@op
-def Sum(*operands: Tensor) -> Tensor:
-    """In groups, so that fusion can split a sum that is too long for one kernel."""
-    if len(operands) > 16:
-        operands = tuple(Sum(*operands[start::16]) for start in range(16))
-    return elementwise(_fold("add"), *operands)
 
 
 @op
@@ -68,8 +63,9 @@ def GreaterOrEqual(a: Value, b: Value) -> Value:
 
 
 @op
-def Mean(*operands: Value) -> Value:
-    return sum(operands[1:], operands[0]) / len(operands)
+def Mean(*operands: Tensor) -> Tensor:
+    total = _fold("add")(*map(wide, operands))
+    return (total / len(operands)).cast(operands[0].dtype)
 
 
 @op
