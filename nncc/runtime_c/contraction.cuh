@@ -158,8 +158,8 @@ NNCC_INLINE void contraction(const Op& op, int block) {
   }
 
   Sum sums[Down][Across][4] = {};
-  constexpr bool Light = Down * Across <= 8;  // unrolling a larger tile would spill registers
-  NNCC_UNROLL_BY(Light && Op::Math::Short && Op::MostSteps <= 12 ? Op::MostSteps : 1)
+  // Unrolling a large tile, or long arithmetic, would spill registers.
+  NNCC_UNROLL_BY(Down * Across <= 8 && Op::Math::Short && Op::MostSteps <= 12 ? Op::MostSteps : 1)
   for (int step = 0; step < op.steps(); ++step) {
     copy_wait<Ahead - 1>();
     __syncthreads();

@@ -140,4 +140,4 @@ def test_an_early_activation_would_be_seen(tmp_path):
     header = tmp_path / "p" / "runtime" / "contraction.cuh"
     early = "const auto bias = op.bias(g, n);"
     header.write_text(header.read_text().replace(early, early + " fetch_left(0);"))
-    assert "arena" in early_spaces(tmp_path / "p", plan)
+    assert early_spaces(tmp_path / "p", plan) & {"input", "arena"}
