@@ -7,7 +7,7 @@
 
 PYTHON ?= python3
 NVCC ?= nvcc
-PYTEST_ARGUMENTS ?= -n 2
+PYTEST_ARGUMENTS ?= -n 2 --dist worksteal
 
 bin := .venv/bin
 has_nvcc := $(shell command -v $(NVCC))

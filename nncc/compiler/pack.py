@@ -39,13 +39,17 @@ class Packer:
         """A load that equals `x`, from a table with the variables as its axes."""
         used = [variable for variable in variables if variable in x.symbols]
         shape = tuple(variable.high + 1 for variable in used)
+        index = tuple(variable.dim for variable in used)
+        stored = (x.index, x.tensor.shape, x.tensor.array.dtype) if isinstance(x, Load) else None
+        if stored == (index, shape, dtype):
+            return x  # it is that table already
         renamed = {old: new.dim for old, new in zip(used, axes(shape), strict=True)}
         key = substitute(x, renamed), shape, dtype
         if key not in self.tables:
             data = tabulate(x, used, dtype)
             origin = next((load.tensor.origin for load in scalar.loads(x)), None)
             self.tables[key] = Constant(shape, dtype, data, origin=origin)
-        return algebra.intern(Load, x.dtype, self.tables[key], tuple(v.dim for v in used))
+        return algebra.intern(Load, x.dtype, self.tables[key], index)
 
     def pack(self, root: Value, variables: Sequence[Symbol], growth: int = 1) -> Value:
         """`root` with its offline parts as tables, each at most `growth` times its sources."""
