@@ -74,7 +74,7 @@ def gpu_capability() -> int | None:
 def require_gpu(plan: Plan) -> int:
     capability = gpu_capability()
     if capability is None:
-        hint = "`nvidia-smi` should list one; `--backend cpu` checks the same sources without one"
+        hint = "`nvidia-smi` should list one; without one, use `nncc verify --backend cpu`"
         raise ToolchainError("there is no NVIDIA GPU", hint=hint)
     shared = max((launch.shared_bytes for launch in plan.launches), default=0)
     if capability < plan.capability:
