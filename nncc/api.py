@@ -139,7 +139,7 @@ def pack_weights(
             hint="only weights and the names of layers may change, not shapes or nncc's version; "
             "run `nncc build` and ship the code too",
         )
-    old = sorted(directory.glob("golden/case*.npz"), key=lambda p: (len(p.name), p.name))
+    old = golden_data.case_files(directory)
     names = [port.name for port in plan.inputs]
     cases = [{n: case[n] for n in names if n in case} for case in map(read_npz, old)]
     frames = _frames(plan, prepared, options, cases or random_cases(plan))

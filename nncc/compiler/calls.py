@@ -15,6 +15,8 @@ from nncc.compiler.numerics import INT32
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Constant, Input, Map, Tensor, constant, copy
 
+RUNTIME = Path(__file__).parents[1] / "runtime_c"  # where the built-in kernels lie
+
 
 @dataclass(frozen=True, eq=False)
 class Recurrence:

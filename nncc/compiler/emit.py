@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import accumulate
@@ -14,7 +14,7 @@ import jinja2
 import numpy as np
 
 from nncc.compiler.algebra import Dim, Symbol
-from nncc.compiler.calls import Kernel
+from nncc.compiler.calls import RUNTIME, Kernel
 from nncc.compiler.layout import Layouts
 from nncc.compiler.lower import Program
 from nncc.compiler.numerics import C_TYPES, FLOAT32
@@ -24,7 +24,6 @@ from nncc.compiler.tensor import Constant, Tensor
 from nncc.compiler.writer import Signature, write
 from nncc.errors import NnccError
 
-RUNTIME = Path(__file__).parents[1] / "runtime_c"
 UNNAMED = "@"  # stands for the kernel's name, so that launches with the same code share one
 
 
@@ -39,9 +38,8 @@ class Emitter:
     model: str
     program: Program
     layouts: Layouts
-    kernels: dict[str, tuple[str, list[str]]] = field(
-        default_factory=dict
-    )  # name and users, by text
+    # Each kernel's name and users, by its text.
+    kernels: dict[str, tuple[str, list[str]]] = field(default_factory=dict)
     headers: dict[str, None] = field(default_factory=lambda: {"math.cuh": None})
     plugins: dict[str, str] = field(default_factory=dict)  # each one's file, by its text
 
@@ -68,7 +66,7 @@ class Emitter:
             call=call,
             counts=counts,
             ends=ends,
-            parameters=[self.declaration(x, signature) for x in arguments],
+            parameters=[self.declaration(x, signature, work) for x in arguments],
             model=self.model,
             name=UNNAMED,
         )
@@ -83,9 +81,9 @@ class Emitter:
         signature.used.clear()
         sizes = {name: signature.size(size) for name, size in step.sizes.items()}
         bodies = {name: write(function, signature) for name, function in step.functions.items()}
-        members = [self.declaration(x, signature) for x in _ordered(signature.used, signature)]
-        for member, x in zip(members, _ordered(signature.used, signature), strict=True):
-            member["resident"] = work.resident.get(x) if isinstance(x, Tensor) else None
+        members = [
+            self.declaration(x, signature, work) for x in _ordered(signature.used, signature)
+        ]
         return {
             "template": step.template,
             "sizes": sizes,
@@ -94,12 +92,13 @@ class Emitter:
             **step.settings,
         }
 
-    def declaration(self, x: Tensor | Symbol, signature: Signature) -> dict[str, Any]:
+    def declaration(self, x: Tensor | Symbol, signature: Signature, work: Work) -> dict[str, Any]:
         element = C_TYPES[self.layouts[x].dtype.name] if isinstance(x, Tensor) else None
         kind = "int" if element is None else f"{'const ' * (x not in signature.written)}{element}*"
         # Only weights may be restrict: nvcc moves such loads above the wait for the last kernel.
         kind += " __restrict__" * isinstance(x, Constant)
-        return {"type": kind, "element": element, "name": signature.names[x]}
+        resident = work.resident.get(x) if isinstance(x, Tensor) else None
+        return {"type": kind, "element": element, "name": signature.names[x], "resident": resident}
 
     def call(self, kernel: Kernel, signature: Signature) -> dict[str, Any]:
         def text(argument: Dim | float) -> str:
@@ -140,9 +139,7 @@ class Emitter:
         return files
 
 
-def _ordered(
-    members: Sequence[Tensor | Symbol] | dict[Tensor | Symbol, Any], signature: Signature
-) -> list[Tensor | Symbol]:
+def _ordered(members: Iterable[Tensor | Symbol], signature: Signature) -> list[Tensor | Symbol]:
     """Inputs, weights, outputs, dimensions."""
     return sorted(members, key=lambda x: "xwyd".index(signature.names[x][0]))
 

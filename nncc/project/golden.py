@@ -4,6 +4,7 @@ import io
 import struct
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from onnx import ModelProto
@@ -15,8 +16,8 @@ from nncc.project.interface import given_dimensions, tensors
 from nncc.project.weights import Chunk, raw, with_header
 from nncc.reference import Reference
 from nncc.sizes import identifiers
-from nncc.tools.compare import TOLERANCES
-from nncc.tools.referee import after_rounding, quantisation_step
+from nncc.tools.compare import TOLERANCES, rms
+from nncc.tools.referee import after_rounding, quantisation_step, scale_names, scales_in
 
 MAGIC = b"NNCCGOLD"
 EXPECTATION = struct.Struct("<Qdd")  # as in runtime_c/host_selftest.h
@@ -41,11 +42,7 @@ def make_frames(
     counters = {dimension.counter for dimension in plan.dimensions}
     outputs = [port for port in plan.outputs if not counters & {port.name, port.identifier}]
     rounded = after_rounding(prepared.graph)
-    scales = {
-        node.input[1]
-        for node in prepared.graph.node
-        if node.op_type == "DequantizeLinear" and node.input[0] in rounded
-    }
+    scales = scale_names(prepared.graph, rounded)
     state: dict[str, Array] = {}
     for case in cases:
         inputs, dims, _ = bind(plan, case)
@@ -61,10 +58,15 @@ def make_frames(
         expected = {p.name: np.asarray(values[p.name], numpy_type(p.dtype)) for p in outputs}
         for port in outputs:
             _check_shape(port, expected[port.name], dims | _counts(plan, expected))
-        grids = {abs(float(scale)) for name in scales for scale in values[name].flat} - {0}
+        grids = scales_in(values, scales)
         steps = {n: quantisation_step(a, grids) for n, a in expected.items() if n in rounded}
         state = {pair.input: expected[pair.output] for pair in plan.states}
         yield Frame(dims, inputs, expected, steps)
+
+
+def case_files(directory: Path) -> list[Path]:
+    """A project's cases, in the order of their numbers."""
+    return sorted(directory.glob("golden/case*.npz"), key=lambda p: (len(p.name), p.name))
 
 
 def npz_file(frame: Frame) -> Iterator[Chunk]:
@@ -133,7 +135,4 @@ def _limits(expected: Array, tolerance: float, step: float) -> tuple[float, floa
         return 0, step
     if expected.dtype.itemsize == 2:
         tolerance = max(tolerance, TOLERANCES["fp16"])
-    finite = expected[np.isfinite(expected)].astype(np.float64)
-    with np.errstate(over="ignore"):
-        rms = np.sqrt(np.square(finite).sum() / max(finite.size, 1))
-    return tolerance, tolerance * float(rms) + step
+    return tolerance, tolerance * rms(expected) + step

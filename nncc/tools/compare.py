@@ -50,11 +50,16 @@ def saturated(want: Array, stored: np.dtype) -> Array:
     return want.clip(-_FLOAT16_MAX, _FLOAT16_MAX) if narrowed else want
 
 
+def rms(values: Array) -> float:
+    """Of the finite values."""
+    finite = values[np.isfinite(values)].astype(np.float64)
+    with np.errstate(over="ignore"):
+        return float(np.sqrt(np.square(finite).sum() / max(finite.size, 1)))
+
+
 def _relative_errors(got: Array, want: Array, step: float) -> Array:
     with np.errstate(all="ignore"):
         got, want = got.astype(np.float64), want.astype(np.float64)
-        finite = want[np.isfinite(want)]
-        rms = np.sqrt(np.square(finite).sum() / max(finite.size, 1))
         excess = np.abs(got - want) - step
-        errors = np.nan_to_num(excess / (np.abs(want) + rms), nan=np.inf, posinf=np.inf)
+        errors = np.nan_to_num(excess / (np.abs(want) + rms(want)), nan=np.inf, posinf=np.inf)
         return np.where((got == want) | (excess <= 0) | np.isnan(want), 0, errors)

@@ -10,6 +10,7 @@ from nncc.arrays import Array, is_float, numpy_type, shape_at
 from nncc.compiler.registry import load_plugins
 from nncc.loader import read_model
 from nncc.plan import Plan
+from nncc.project.record import MODEL, PLUGINS
 from nncc.reference import Reference
 from nncc.tools.compare import TOLERANCES, Comparison, compare
 
@@ -23,6 +24,16 @@ def after_rounding(graph: onnx.GraphProto) -> set[str]:
         if node.op_type.startswith(_ROUNDING) or rounded.intersection(node.input):
             rounded.update(filter(None, node.output))
     return rounded
+
+
+def scale_names(graph: onnx.GraphProto, rounded: Collection[str]) -> set[str]:
+    """The scales that dequantise any of the `rounded` tensors."""
+    nodes = (node for node in graph.node if node.op_type == "DequantizeLinear")
+    return {node.input[1] for node in nodes if node.input[0] in rounded}
+
+
+def scales_in(values: Mapping[str, Array], names: Collection[str]) -> set[float]:
+    return {abs(float(scale)) for name in names for scale in values[name].flat} - {0}
 
 
 def quantisation_step(want: Array, scales: Collection[float]) -> float:
@@ -42,16 +53,12 @@ class Referee:
     """Computes what a project should give, from its reference/ folder, and judges what it gave."""
 
     def __init__(self, directory: Path, plan: Plan, tolerance: float | None = None) -> None:
-        model, _ = read_model(directory / "reference" / "model.onnx")
-        plugins = load_plugins(sorted((directory / "reference" / "plugins").glob("*.py")))
+        model, _ = read_model(directory / MODEL)
+        plugins = load_plugins(sorted((directory / PLUGINS).glob("*.py")))
         self.plan, self.reference = plan, Reference(model, plugins.references)
         self.tolerance = TOLERANCES[plan.precision] if tolerance is None else tolerance
         self.rounded = after_rounding(model.graph)
-        self.scale_names = {
-            node.input[1]
-            for node in model.graph.node
-            if node.op_type == "DequantizeLinear" and node.input[0] in self.rounded
-        }
+        self.scale_names = scale_names(model.graph, self.rounded)
         self.scales: set[float] = set()
         self.state: dict[str, Array] = {}
 
@@ -67,7 +74,7 @@ class Referee:
                 feeds[port.name] = state if state.shape == zeros.shape else zeros
         values = feeds | self.reference.run(feeds, {*keep, *self.scale_names})
         self.state = {state.input: values[state.output] for state in self.plan.states}
-        self.scales = {abs(float(s)) for name in self.scale_names for s in values[name].flat} - {0}
+        self.scales = scales_in(values, self.scale_names)
         return values
 
     def judge(self, name: str, got: Array, want: Array) -> Comparison:

@@ -27,6 +27,7 @@ from nncc.backends.device import (
 from nncc.errors import MismatchError, NnccError
 from nncc.manifest import read_manifest
 from nncc.plan import Launch, Plan
+from nncc.project.golden import case_files
 from nncc.project.weights import HEADER, MAGIC, with_header
 from nncc.tools import Progress, silent
 from nncc.tools.compare import saturated
@@ -164,8 +165,7 @@ def verify(
 
 
 def _read_cases(directory: Path, plan: Plan, inputs: str | Path | None) -> list[Case]:
-    golden = sorted(directory.glob("golden/case*.npz"), key=lambda p: (len(p.name), p.name))
-    if not (paths := [Path(inputs)] if inputs else golden):
+    if not (paths := [Path(inputs)] if inputs else case_files(directory)):
         raise NnccError(f"{directory} has no golden data", hint="give some with --inputs")
     cases = []
     for path in paths:

@@ -1,17 +1,15 @@
 """Sorts, scans, compaction and scatters: what no map can do, over hand-written kernels."""
 
-from pathlib import Path
-
 import numpy as np
 
 from nncc.compiler import algebra, calls, scalar
 from nncc.compiler.algebra import Dim, ceil_div, high, least
+from nncc.compiler.calls import RUNTIME
 from nncc.compiler.functions import full, narrow
 from nncc.compiler.numerics import INT32, computed_as, identity, widen
 from nncc.compiler.scalar import Value
 from nncc.compiler.tensor import Tensor, compute, constant
 
-RUNTIME = Path(__file__).parents[2] / "runtime_c"
 SORT, SCAN = RUNTIME / "sort.cuh", RUNTIME / "scan.cuh"
 THREADS = 256
 TILE = 1024  # the most elements that one block sorts or scans

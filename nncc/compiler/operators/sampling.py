@@ -7,10 +7,11 @@ import numpy as np
 
 from nncc.compiler import algebra, calls, context, scalar
 from nncc.compiler.algebra import Dim, Shape
+from nncc.compiler.calls import RUNTIME
 from nncc.compiler.functions import clip, floor, rint, wide
 from nncc.compiler.numerics import FLOAT32, INT32, DType, is_float
 from nncc.compiler.operators.convolution import convolve, kernel_of
-from nncc.compiler.operators.parallel import RUNTIME, THREADS
+from nncc.compiler.operators.parallel import THREADS
 from nncc.compiler.operators.windows import slide
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value

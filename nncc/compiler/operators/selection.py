@@ -5,10 +5,11 @@ from collections.abc import Callable
 
 from nncc.compiler import algebra, calls, context, scalar
 from nncc.compiler.algebra import Dim
+from nncc.compiler.calls import RUNTIME
 from nncc.compiler.functions import flipped, moved, narrow, reduce_axes, replaced
 from nncc.compiler.numerics import BOOL, FLOAT32, INT32, INT64, identity
 from nncc.compiler.operators.indexing import Gather
-from nncc.compiler.operators.parallel import RUNTIME, THREADS, compact, scan, sort
+from nncc.compiler.operators.parallel import THREADS, compact, scan, sort
 from nncc.compiler.registry import op
 from nncc.compiler.scalar import Value, equal, lookup, where
 from nncc.compiler.tensor import Tensor, compute, constant, elementwise
