@@ -1,0 +1,1 @@
+"""Seeded random graphs. Each module but `draft` has moves that reach one kind of fusion."""
