@@ -70,6 +70,7 @@ def _configuration(key: Data, old: Data) -> Data:
             new |= {"warps": [down * across, along_n, along_k], "width": 8 * across}
         elif "layers" in old:  # attention
             new["warps"] = [new.pop("down"), 1, new.pop("layers")]
+            new["m"] = 16 * int(old["down"])
             new |= {"k": int(new.pop("keys")) * old["layers"]} if "keys" in old else {}
         elif "threads" in old:  # a separable layer
             new["m"] = int(new.pop("height")) * old["width"]

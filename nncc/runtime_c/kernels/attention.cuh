@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: MIT-0
 // softmax(Q K^T) V with an online softmax, so that the scores never leave their registers. A warp
-// takes 16 queries and walks the keys, rescaling its sums whenever the peak rises. `Op` supplies:
+// takes 16 or 32 queries and walks the keys, rescaling its sums whenever the peak rises. With 32,
+// each fragment of keys and values that it loads serves twice. `Op` supplies:
 //
 //   Mma, Warps, Tile       an atom; a WarpGrid, whose split-K slices each take their own keys; a
 //                          block's Queries, the Keys of one step, the pipeline's Stages, and the
@@ -26,12 +27,13 @@
 
 namespace NNCC_NAMESPACE {
 
-// The softmax of the keys so far. A lane has a share in two rows, each spread over four lanes.
+// The softmax of the keys so far. Each row is spread over four lanes.
 template <class Acc>
 struct OnlineSoftmax {
-  Acc acc = {};                                 // the sums of weights times values
-  float peaks[2] = {-infinity(), -infinity()};  // the greatest score; weights are relative to it
-  float totals[2] = {};                         // of this lane's weights
+  static constexpr int Rows = Acc::Rows, States = Rows / 2;
+  Acc acc = {};                                           // the sums of weights times values
+  Vector<float, Rows> peaks = repeat<Rows>(-infinity());  // weights are relative to these scores
+  float totals[Rows] = {};                                // of this lane's weights
 
   // Makes the past of a row relative to a new peak.
   NNCC_INLINE void raise(int i, float peak) {
@@ -54,22 +56,24 @@ struct OnlineSoftmax {
     }
   }
 
-  // The first split-K slice takes in the others. Their peaks and totals go as one fragment more.
+  // The first split-K slice takes in the others. The peaks and totals of two rows are a fragment.
   template <class Shared, class Warps>
   NNCC_INLINE void reduce() {
-    const Vector<float, 4> state{{peaks[0], peaks[1], totals[0], totals[1]}};
-    Shared::publish([&](int n) { return n ? acc.fragments[n - 1] : state; });
+    Shared::publish([&](int n) -> Vector<float, 4> {
+      if (n >= States) return acc.fragments[n - States];
+      return {{peaks[2 * n], peaks[2 * n + 1], totals[2 * n], totals[2 * n + 1]}};
+    });
     NNCC_UNROLL for (int slice = 1; slice < Warps::K && Warps::k() == 0; ++slice) {
-      const auto theirs = Shared::read(slice, 0);
-      float scales[2];
-      NNCC_UNROLL for (int i = 0; i < 2; ++i) {
-        raise(i, fmaxf(peaks[i], theirs[i]));
-        scales[i] = softmax_weight(theirs[i], peaks[i]);
-        totals[i] += theirs[2 + i] * scales[i];
+      float scales[Rows];
+      NNCC_UNROLL for (int i = 0; i < Rows; ++i) {
+        const auto theirs = Shared::read(slice, i / 2);
+        raise(i, fmaxf(peaks[i], theirs[i % 2]));
+        scales[i] = softmax_weight(theirs[i % 2], peaks[i]);
+        totals[i] += theirs[2 + i % 2] * scales[i];
       }
       NNCC_UNROLL for (int n = 0; n < Acc::Fragments; ++n) {
-        const auto sums = Shared::read(slice, n + 1);
-        NNCC_ELEMENTS(4) acc.fragments[n][e] += sums[e] * scales[e / 2];
+        const auto sums = Shared::read(slice, States + n);
+        NNCC_ELEMENTS(4) acc.fragments[n][e] += sums[e] * scales[n / (Acc::Columns / 2) * 2 + e / 2];
       }
     }
   }
@@ -83,22 +87,23 @@ NNCC_INLINE void attention(const Op& op, int number) {
   using Warps = typename Op::Warps;
   constexpr int Keys = Tile::Keys, WarpKeys = Keys / Warps::K, Blocks = Tile::Blocks, InFlight = 8;
   constexpr int KeySize = Op::KeySize, ScoreWidth = Op::ScoreWidth, Width = Op::Width;
-  using Acc = Accumulator<Mma, 16, Op::ValueSize>;
-  using SplitK = Partials<float, Acc::Fragments + 1, Warps, 1>;
+  constexpr int WarpRows = Tile::Queries / Warps::M;
+  using Acc = Accumulator<Mma, WarpRows, Op::ValueSize>;
+  using SplitK = Partials<float, Acc::Fragments + OnlineSoftmax<Acc>::States, Warps, 1>;
   using Queries = SharedTile<typename Mma::A, Tile::Queries, KeySize>;
   using Values = SharedTile<typename Mma::B, Keys, Op::ValueSize>;
   using Stages = Pipeline<Tile::Stages, SharedTile<typename Mma::B, Keys, KeySize>, Values,
                           (Tile::Stages > 1), Queries::Bytes>;
   static_assert(larger(Stages::End, SplitK::Bytes) == Tile::SharedBytes,
                 "the planned shared memory is the queries and stages, or the split-K partial sums");
-  static_assert(Threads == Warps::Threads && Tile::Queries == 16 * Warps::M, "a warp has 16 rows");
+  static_assert(Threads == Warps::Threads && Warps::N == 1, "a warp has whole rows");
   static_assert((WarpKeys | KeySize | Op::ValueSize) % 16 == 0, "heads are padded to operands");
   static_assert(ScoreWidth <= 2 && Width <= 2, "a lane holds only two neighbours");
 
   GridIndex index{unsigned(number)};
   const int block = index.next(Blocks), first_row = index.next_tile(op.rows(), Tile::Queries);
   const int head = index.rest, steps = ceil_div(ceil_div(op.keys(), Keys) - block, Blocks);
-  const int warp_row = Warps::m() * 16, warp_key = Warps::k() * WarpKeys;
+  const int warp_row = Warps::m() * WarpRows, warp_key = Warps::k() * WarpKeys;
   // The last query or key stands in for those past it, so that loads need no guard.
   const auto near_row = [&](int row) { return within<Tile::Queries>(first_row + row, op.rows()); };
   const auto first_key = [&](int step) { return (step * Blocks + block) * Keys; };
@@ -118,25 +123,29 @@ NNCC_INLINE void attention(const Op& op, int number) {
   OnlineSoftmax<Acc> softmax;
   Acc& acc = softmax.acc;
   Stages::run(steps, load, [&](int step) {
-    Accumulator<Mma, 16, WarpKeys> scores = {};
+    Accumulator<Mma, WarpRows, WarpKeys> scores = {};
     NNCC_UNROLL_BY(Mma::IsShort ? KeySize / Mma::K : 1) for (int k = 0; k < KeySize; k += Mma::K) {
       mma(scores, queries.from(warp_row, k), Stages::a(step).from(warp_key, k));
     }
-    NNCC_UNROLL for (int n = 0; n < WarpKeys / 2 / ScoreWidth; ++n) {
-      const int i = n % 2, j = n / 2 * ScoreWidth, key = first_key(step) + warp_key + own_column(j);
-      const int vector = unsigned(within<Keys>(key, op.keys())) / ScoreWidth;
-      const auto products = vector_of<ScoreWidth>(scores, i, n / 2);
-      const auto masked = op.score(head, near_row(warp_row + own_row(i)), vector, products);
-      const bool is_key = exists<Keys>(key, op.keys());
-      NNCC_ELEMENTS(ScoreWidth) scores(i, j + e) = is_key ? masked[e] : -infinity();
+    const auto key = [&](int j) -> int { return first_key(step) + warp_key + own_column(j); };
+    NNCC_UNROLL for (int n = 0; n < Acc::Rows * WarpKeys / 4 / ScoreWidth; ++n) {
+      const int i = n % Acc::Rows, v = n / Acc::Rows, row = near_row(warp_row + own_row(i));
+      const int vector = unsigned(within<Keys>(key(v * ScoreWidth), op.keys())) / ScoreWidth;
+      const auto masked = op.score(head, row, vector, vector_of<ScoreWidth>(scores, i, v));
+      NNCC_ELEMENTS(ScoreWidth) scores(i, v * ScoreWidth + e) = masked[e];
     }
-    NNCC_UNROLL for (int i = 0; i < 2; ++i) softmax.weigh(scores, i);
+    if (!exists<Keys>(first_key(step) + Keys - 1, op.keys())) {  // only the last step is not full
+      NNCC_UNROLL for (int j = 0; j < WarpKeys / 4; ++j) {
+        NNCC_ELEMENTS(Acc::Rows) scores(e, j) = key(j) < op.keys() ? scores(e, j) : -infinity();
+      }
+    }
+    NNCC_UNROLL for (int i = 0; i < Acc::Rows; ++i) softmax.weigh(scores, i);
     mma(acc, scores, transposed(Stages::b(step).from(warp_key, 0)));
   });
   if (Warps::K > 1) softmax.template reduce<SplitK, Warps>();
   if (Warps::k() > 0) return;
 
-  NNCC_UNROLL for (int i = 0; i < 2; ++i) {
+  NNCC_UNROLL for (int i = 0; i < Acc::Rows; ++i) {
     softmax.totals[i] += __shfl_xor_sync(~0u, softmax.totals[i], 1);
     softmax.totals[i] += __shfl_xor_sync(~0u, softmax.totals[i], 2);
     // Rounded, so that each has the same bits in all of its uses.
@@ -149,7 +158,7 @@ NNCC_INLINE void attention(const Op& op, int number) {
   };
   if (Blocks == 1) recompute<1>(acc, exact);
 
-  NNCC_UNROLL for (int i = 0; i < 2; ++i) {
+  NNCC_UNROLL for (int i = 0; i < Acc::Rows; ++i) {
     const int row = first_row + warp_row + own_row(i), own = head * Blocks + block;
     if (!exists<Tile::Queries>(row, op.rows())) break;
     if (own_column(0) == 0) op.keep(own, row, {{softmax.peaks[i], softmax.totals[i]}});

@@ -73,16 +73,18 @@ NNCC_INLINE void mma(Accumulator<Mma, M, N>& acc, A a, B b) {
 // The same for all of K, where A is the accumulators `p` of an earlier product, still in registers.
 // A lane has two neighbouring columns of p, where a 32-bit atom wants two that are four apart. The
 // order of the terms does not matter, so the lines of B are permuted to match.
-template <class Mma, int N, int K, class B>
-NNCC_INLINE void mma(Accumulator<Mma, 16, N>& acc, Accumulator<Mma, 16, K>& p, Transposed<B> b) {
+template <class Mma, int M, int N, int K, class B>
+NNCC_INLINE void mma(Accumulator<Mma, M, N>& acc, Accumulator<Mma, M, K>& p, Transposed<B> b) {
   NNCC_UNROLL for (int first = 0; first < K; first += Mma::K) {
-    Words a;
-    NNCC_ELEMENTS(4) a[e] = Mma::pack(&p(e % 2, (first + e / 2 * Mma::K / 2) / 4));
+    const auto rows = [&p, first](int m) {
+      Words a;
+      NNCC_ELEMENTS(4) a[e] = Mma::pack(&p(2 * m + e % 2, (first + e / 2 * Mma::K / 2) / 4));
+      return Mma::convert(a);
+    };
     const auto lines = transposed([=](unsigned k, unsigned n) {
       return b.view(first + (Mma::K == 8 ? k % 4 * 2 + k / 4 : k), n);
     });
-    mma_operands(acc, [&](int) { return Mma::convert(a); },
-                 [&](int n) { return load_operand<Mma>(columns_of_b(n), lines); });
+    mma_operands(acc, rows, [&](int n) { return load_operand<Mma>(columns_of_b(n), lines); });
   }
 }
 
@@ -121,8 +123,8 @@ NNCC_INLINE void mma(Accumulator<Simt<T>, M, N>& acc, Transposed<A> a, Transpose
 }
 
 // The four lanes that share a row of `p` hand their columns round.
-template <class T, int N, int K, class B>
-NNCC_INLINE void mma(Accumulator<Simt<T>, 16, N>& acc, Accumulator<Simt<T>, 16, K>& p,
+template <class T, int M, int N, int K, class B>
+NNCC_INLINE void mma(Accumulator<Simt<T>, M, N>& acc, Accumulator<Simt<T>, M, K>& p,
                      Transposed<B> b) {
   NNCC_UNROLL_BY(1) for (int holder = 0; holder < 4; ++holder) {
     NNCC_UNROLL for (int j = 0; j < K / 4; ++j) {

@@ -20,7 +20,8 @@ from nncc.compiler.kernels.common.tile import SplitK, Tile, round_up
 
 SPLITS, FEWEST_KEYS = (2, 3, 4, 6, 8, 12, 16), 64  # of a block, if there is a split
 JOIN_THREADS = 128
-START, STEP, SOFTMAX = 100, 20, 6  # instructions: of a warp at first and in each step; of a score
+MOST_ACCUMULATORS = 160  # of a thread with four rows: those for the scores and those for the result
+START, STEP, SOFTMAX = 100, 20, 5  # instructions: of a warp at first and in each step; of a score
 
 
 @dataclass(frozen=True)
@@ -43,16 +44,17 @@ def timed(problem: Problem, target: Target) -> Iterator[tuple[Tile, float]]:
     few = problem.queries <= 32  # so whole heads may leave the GPU idle
     most = min(problem.keys // FEWEST_KEYS, 4 * target.processors // max(problem.heads, 1)) * few
     widths = (16, 32, 64, 96)[: 4 if not problem.mma.converts else 1 + (problem.value_width <= 96)]
+    heights = (16,) if few or problem.mma.converts else (16, 32)
     for split in (1, *(n for n in SPLITS if n <= most)):
         keys = ceil(problem.keys / split)
         for along_m, along_k in product((1, 2, 3, 4, 6, 8) if split == 1 else (1, 2), (1, 2, 4)):
             counts = (max(ceil(keys / (along_k * n)), 1) for n in widths)
-            for k in dict.fromkeys(round_up(ceil(keys / n) or 1, 16 * along_k) for n in counts):
-                shape = 16 * along_m, problem.value_width, k, (along_m, 1, along_k)
+            depths = dict.fromkeys(round_up(ceil(keys / n) or 1, 16 * along_k) for n in counts)
+            for rows, k in product(heights, depths):
+                shape = rows * along_m, problem.value_width, k, (along_m, 1, along_k)
                 tile = Tile(problem.mma, *shape, 1 + (keys > k), split)
-                roomy = 65536 // round_up(tile.threads, 128) >= 1.5 * _registers(tile)
                 fits = shared_bytes(problem, tile) <= target.shared_bytes
-                if tile.threads >= 64 and roomy and fits:
+                if tile.threads >= 64 and _has_registers(tile) and fits:
                     yield tile, sum(x.time(target) for x in usages(problem, tile))
 
 
@@ -64,7 +66,17 @@ def shared_bytes(problem: Problem, tile: Tile) -> int:
 
 
 def _registers(tile: Tile) -> int:
-    return 40 + (tile.k // tile.warps[2] + tile.n) * 3 // 4
+    return 40 + _accumulators(tile) * 3 // 2
+
+
+def _accumulators(tile: Tile) -> int:
+    return tile.warp_m * (tile.k // tile.warps[2] + tile.n) // 32
+
+
+def _has_registers(tile: Tile) -> bool:
+    if tile.warp_m > 16:
+        return tile.threads <= 256 and _accumulators(tile) <= MOST_ACCUMULATORS
+    return 65536 // round_up(tile.threads, 128) >= 1.5 * _registers(tile)
 
 
 def usages(problem: Problem, tile: Tile) -> list[Resources]:
@@ -73,15 +85,16 @@ def usages(problem: Problem, tile: Tile) -> list[Resources]:
     steps, width = tile.steps(problem.keys), problem.key_width
     keys = steps * tile.k
     # Both GEMMs load their B from shared memory, but the second's A is in registers already.
-    fragments = tile.warps[0] * keys / 16 * (width + tile.n) / (2 * vector)
-    own = tile.threads / 32 * (START + (steps + tile.warps[2]) * (STEP + tile.n / 2))
+    operands, sixteens = tile.warps[0] * keys / 16 * (width + tile.n) / (2 * vector), tile.warp_m / 16
+    queries = tile.m / 16 * tile.warps[2] * steps * width / (2 * vector)
+    own = tile.threads / 32 * (START + (steps + tile.warps[2]) * sixteens * (STEP + tile.n / 2))
     own += tile.m * keys / 32 * (SOFTMAX + problem.scoring)
     counts = total(
         Counts(own, 0, 0, 1 + steps / 2, _registers(tile)),
         query.counts(min(tile.m, problem.queries) * width / vector),
         key.counts(keys * width / vector),
         value.counts(keys * tile.n / vector),
-        tile.mma.counts(fragments, fragments),
+        tile.mma.counts(operands * sixteens, operands + queries),
         SplitK(tile, tile.warps[2] - 1).counts,
         epilogue.counts(min(tile.m, problem.queries) * tile.n, 2),
     )
