@@ -248,7 +248,10 @@ FAMILIES = [
     Recipe("expand_and_filter", halving, "Project = Absent", BATCH | FP16),
     Recipe("depthwise", halving, "depthwise<", BATCH, {"strip": 4, "width": 4}),
     Recipe("pool", partial(overlapping_pools, ("batch", 5, 19, 23)), "pool<", BATCH),
-    Recipe("attention_fp16", attention, "attention<", LENGTH | FP16, {"warps": [3, 1, 2]}),
+    Recipe("attention_fp16", attention, "attention<", LENGTH | FP16, {"m": 48, "warps": [3, 1, 2]}),
+    Recipe(
+        "attention_32_rows", attention, "attention<", LENGTH | FP16, {"m": 64, "warps": [2, 1, 2]}
+    ),
     Recipe("attention_fp32", attention, "attention<", LENGTH, {"warps": [4, 1, 1]}),
     Recipe("bf16", convolutions, "MmaBf16", DIRECT | BF16, WHOLE),
     Recipe("conv_pool_bf16", pooled, "Pooled = bfloat16", DIRECT | BF16),

@@ -16,7 +16,8 @@ from nncc.plan.manifest import read_manifest
 ON_ORIN = """fp16 fp32 tf32 conv_fp16 conv_int8 conv_pool_int8 winograd_f2 expand_and_filter
     inverted_residual_int8 depthwise pool attention_fp32 integer_products four_bits_tiled
     gemv_four_bits gemv_eight_bits gemv_integers decoder noise reduce megakernel_block sort scan
-    suppression training_fp16 training_adamw hybrid_decoder conv_pool_bf16 float8"""
+    suppression training_fp16 training_adamw hybrid_decoder conv_pool_bf16 float8
+    attention_32_rows"""
 ON_THOR = """cluster_of_4 megakernel_cluster conv_fp16 winograd_f2 inverted_residual_int8 depthwise
     pool rnn decoder training_fp16 float8"""
 QUICK = {"sm_87": ON_ORIN.split(), "sm_110": ON_THOR.split()}

@@ -85,7 +85,10 @@ def usages(problem: Problem, tile: Tile) -> list[Resources]:
     steps, width = tile.steps(problem.keys), problem.key_width
     keys = steps * tile.k
     # Both GEMMs load their B from shared memory, but the second's A is in registers already.
-    operands, sixteens = tile.warps[0] * keys / 16 * (width + tile.n) / (2 * vector), tile.warp_m / 16
+    operands, sixteens = (
+        tile.warps[0] * keys / 16 * (width + tile.n) / (2 * vector),
+        tile.warp_m / 16,
+    )
     queries = tile.m / 16 * tile.warps[2] * steps * width / (2 * vector)
     own = tile.threads / 32 * (START + (steps + tile.warps[2]) * sixteens * (STEP + tile.n / 2))
     own += tile.m * keys / 32 * (SOFTMAX + problem.scoring)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support import (
+    compiled,
     graph_model,
     normal,
     offered,
@@ -34,15 +35,16 @@ def test_attention(tmp_path, arch, precision, math):
 
 
 @pytest.mark.parametrize(
-    ("arch", "precision", "head", "keys", "warps"),
+    ("arch", "precision", "head", "keys", "warps", "rows"),
     [
-        ("sm_87", "fp16", 40, 203, (3, 2)),
-        ("sm_87", "fp16", 128, 34, (1, 4)),
-        ("sm_87", "fp32", 72, 150, (2, 4)),
-        ("sm_53", "fp32", 20, 77, (1, 2)),
+        ("sm_87", "fp16", 40, 203, (3, 2), 16),
+        ("sm_87", "fp16", 40, 203, (2, 2), 32),
+        ("sm_87", "fp16", 128, 34, (1, 4), 16),
+        ("sm_87", "fp32", 72, 150, (2, 4), 16),
+        ("sm_53", "fp32", 20, 77, (1, 2), 16),
     ],
 )
-def test_warps_divide_the_keys(tmp_path, arch, precision, head, keys, warps):
+def test_warps_divide_the_keys(tmp_path, arch, precision, head, keys, warps, rows):
     """The first of them find only hidden keys, and the last may find none at all."""
     inputs = {"q": normal(2, 53, head), "k": normal(2, head, keys), "v": normal(2, keys, head - 3)}
     inputs["mask"] = np.where(np.arange(keys) < keys // 2, -np.inf, normal(53, keys)).astype("f")
@@ -50,6 +52,7 @@ def test_warps_divide_the_keys(tmp_path, arch, precision, head, keys, warps):
     model = graph_model(text, inputs, (), {"root": np.float32(head**0.5)})
     options = {"arch": [arch], "precision": precision}
     [tiles] = (x for x in offered(model, **options) if hasattr(x[0].key, "heads"))
+    tiles = (x for x in tiles if x.configuration.m == rows * warps[0])
     chosen = min(
         (x for x in tiles if x.configuration.warps[::2] == warps),
         key=lambda x: x.configuration.k,
@@ -80,6 +83,14 @@ def test_a_hidden_row_of_fused_attention_is_zero(tmp_path, text):
     plan = check(tmp_path, model, golden=[tmp_path / "golden.npz"])
     assert "attention" in [launch.kind for launch in plan.launches]
     assert not np.load(tmp_path / "project/golden/case0.npz")["y"][1, :, 5].any()
+
+
+@pytest.mark.parametrize("head", [64, 128])
+def test_a_warp_of_a_long_attention_takes_32_queries(head):
+    text = "t = Transpose<perm = [0, 2, 1]>(k) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, v)"
+    model = graph_model(text, dict.fromkeys("qkv", (np.float16, (16, 1500, head))))
+    [launch] = compiled(model, device="orin-nano").plan.launches
+    assert int(launch.tile.partition("x")[0]) == launch.threads
 
 
 def test_scaled_slices_of_a_packed_gemm_are_read_in_place(tmp_path):
