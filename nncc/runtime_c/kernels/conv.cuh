@@ -22,6 +22,7 @@
 #include "../tile/epilogue.cuh"
 #include "../tile/mma.cuh"
 #include "../tile/split_k.cuh"
+#include "../tile/statistics.cuh"
 #include "../tile/window.cuh"
 
 namespace NNCC_NAMESPACE {
@@ -186,6 +187,8 @@ NNCC_INLINE void conv(const Op& op, int number) {
   using Block = ConvBlock<Threads, Op>;
   using Tile = typename Op::Tile;
   using Acc = typename Block::Acc;
+  using Warps = typename Op::Warps;
+  using Statistic = ColumnStatistic<Op>;
   static_assert(Block::SharedBytes == Tile::SharedBytes,
                 "the planned shared memory is the pixels, or the split-K partial sums");
   const ImageTile at =
@@ -199,13 +202,19 @@ NNCC_INLINE void conv(const Op& op, int number) {
   const auto has_row = [&](int i) { return exists<Tile::Height>(y(i), op.height()); };
   NNCC_UNROLL for (int v = 0; v < Acc::Columns / Op::Width; ++v) {
     const int vector = block.vector_at(v);
-    if (block.slice > 0 || x >= op.width() || !Block::has_vector(vector)) return;
+    if (block.slice > 0 || x >= op.width() || !Block::has_vector(vector)) break;
     start_epilogue<Acc::Rows, 1, Acc::Rows / 2>([&](int i, int) {
       return has_row(i) ? op.residual(image, y(i), x, vector) : decltype(op.residual(0, 0, 0, 0)){};
     }).run([&, v](int i, int, const auto& residual) {
-      if (has_row(i)) op.finish(image, y(i), x, vector, vector_of<Op::Width>(acc, i, v), residual);
+      if (!has_row(i)) return;
+      Statistic::retain(acc, i, v, [&] {
+        return op.finish(image, y(i), x, vector, vector_of<Op::Width>(acc, i, v), residual);
+      });
     });
   }
+  const auto has_pixel = [&](int i) { return has_row(i) && exists<Tile::Width>(x, op.width()); };
+  if (block.slice == 0) Statistic::publish(acc, Warps::m(), Warps::n() * Block::WarpN, has_pixel);
+  Statistic::template of_image<Threads, Warps::M>(op, at, at.band * Tile::N, Op::N);
 }
 
 }  // namespace NNCC_NAMESPACE

@@ -30,6 +30,7 @@
 #include "../tile/copy.cuh"
 #include "../tile/epilogue.cuh"
 #include "../tile/mma.cuh"
+#include "../tile/statistics.cuh"
 #include "../tile/window.cuh"
 
 namespace NNCC_NAMESPACE {
@@ -236,8 +237,9 @@ struct SeparableBlock {
   }
 
   // Stores what compute() gives, from the channel `n` on. A lane's i-th row is the pixel place(i).
+  // A statistic of these pixels goes to the `slot`.
   template <class Place, class Compute>
-  NNCC_INLINE void write(unsigned n, Place place, Compute compute) const {
+  NNCC_INLINE void write(int slot, unsigned n, Place place, Compute compute) const {
     using Acc = decltype(compute());
     constexpr int Width = Op::Width;
     const auto vector = [&](int v) { return int((slice * Written + n) / Width + own_vector(v)); };
@@ -245,13 +247,19 @@ struct SeparableBlock {
       return op.residual(image, top + place(i).y, left + place(i).x, vector(v));
     });
     Acc acc = compute();
+    const auto has_pixel = [&](int i) {
+      return exists<Tile::Height>(top + place(i).y, op.height()) &&
+             exists<Tile::Width>(left + place(i).x, op.width());
+    };
     epilogue.run([&](int i, int v, const auto& residual) {
       const int y = top + place(i).y, x = left + place(i).x;
-      if (exists<Tile::Height>(y, op.height()) && exists<Tile::Width>(x, op.width()) &&
-          exists<Tile::Slices * Written>(vector(v) * Width, op.channels())) {
-        op.finish(image, y, x, vector(v), vector_of<Width>(acc, i, v), residual);
+      if (has_pixel(i) && exists<Tile::Slices * Written>(vector(v) * Width, op.channels())) {
+        ColumnStatistic<Op>::retain(acc, i, v, [&] {
+          return op.finish(image, y, x, vector(v), vector_of<Width>(acc, i, v), residual);
+        });
       }
     });
+    ColumnStatistic<Op>::publish(acc, slot, n, has_pixel);
   }
 
   NNCC_INLINE void expand(Absent) const {}
@@ -274,7 +282,7 @@ struct SeparableBlock {
   NNCC_INLINE void filter_and_project(Absent) const {
     for_each_share<Strips, Channels, 16, 16>([&](unsigned first, unsigned n) {
       const auto place = [&](int i) { return in_strip(first + own_row(i % 2), i / 2); };
-      write(n, place, [&] { return filter(first, n); });
+      write(first / 16, n, place, [&] { return filter(first, n); });
     });
   }
   template <class Layer>
@@ -294,7 +302,8 @@ struct SeparableBlock {
         return Pixel{(m + i * 8) / Tile::Width, (m + i * 8) % Tile::Width + own_row(0)};
       };
       const Kept a = filtered().from(m, 0);
-      write(n, place, [&] { return pointwise<Layer>(a, ProjectWeights, ProjectBiases, n); });
+      write(m / Layer::WarpM, n, place,
+            [&] { return pointwise<Layer>(a, ProjectWeights, ProjectBiases, n); });
     });
   }
 };
@@ -304,7 +313,8 @@ NNCC_INLINE void depthwise_separable(const Op& op, int number) {
   using Tile = typename Op::Tile;
   const ImageTile at =
       image_tile<Tile::Height, Tile::Width>(number, Tile::Slices, op.height(), op.width());
-  const SeparableBlock<Threads, Op> block{op, at.image, at.y, at.x, at.band};
+  using Block = SeparableBlock<Threads, Op>;
+  const Block block{op, at.image, at.y, at.x, at.band};
 
   // Weights depend on no earlier kernel, so they travel while that kernel still runs.
   launch_dependents();
@@ -316,6 +326,9 @@ NNCC_INLINE void depthwise_separable(const Op& op, int number) {
   __syncthreads();
   block.expand(typename Op::Expand{});
   block.filter_and_project(typename Op::Project{});
+  constexpr int Slots = Op::Project::N ? Block::Pixels / Op::Project::WarpM : Block::Strips / 16;
+  ColumnStatistic<Op>::template of_image<Threads, Slots>(op, at, at.band * Block::Written,
+                                                         op.channels());
 }
 
 }  // namespace NNCC_NAMESPACE

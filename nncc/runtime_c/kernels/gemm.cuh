@@ -19,6 +19,7 @@
 #include "../tile/mma.cuh"
 #include "../tile/pipeline.cuh"
 #include "../tile/split_k.cuh"
+#include "../tile/statistics.cuh"
 
 namespace NNCC_NAMESPACE {
 
@@ -138,9 +139,12 @@ NNCC_INLINE void gemm(const Op& op, int number) {
     const auto origin = SplitK::origin(slice, i);
     const int m = row(origin.i), n = column(origin.j / Width + v);
     if (origin.exists && exists<M>(m, op.M()) && exists<N>(n, op.N())) {
-      op.finish(matrix, m, unsigned(n) / Width, vector_of<Width>(share, i, v), residual);
+      ColumnStatistic<Op>::retain(share, i, v, [&] {
+        return op.finish(matrix, m, unsigned(n) / Width, vector_of<Width>(share, i, v), residual);
+      });
     }
   });
+  ColumnStatistic<Op>::template of_rows<SplitK>(op, share, matrix, first_m, first_n);
 }
 
 }  // namespace NNCC_NAMESPACE

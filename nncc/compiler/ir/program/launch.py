@@ -12,6 +12,7 @@ from nncc.compiler.ir.algebra import Dim, Symbol
 from nncc.compiler.ir.calls import Kernel
 from nncc.compiler.ir.node import Node
 from nncc.compiler.ir.program.choices import Choice
+from nncc.compiler.ir.program.output_tile import OutputTile
 from nncc.compiler.ir.program.storage import Layouts, Storage
 from nncc.compiler.ir.scalar import ElementIndex, Lookup, Value
 from nncc.compiler.ir.tensor import Tensor, loads
@@ -64,6 +65,7 @@ class Functor:
     threads: Dim | None = None  # how many it needs in all, if blocks of any size will do
     generic: bool = False  # it evaluates its stage's formula as it is, in blocks of any size
     prologue: str = ""  # the function that can also compute the small stage that it reads
+    output_tile: OutputTile | None = None  # if it can also reduce its result over the rows
     usage: Costed | None = field(default=None, compare=False)  # for reports
     members: frozenset[Tensor | Symbol] = frozenset()  # what it uses, once arguments are bound
     faults: tuple[Fault, ...] = ()  # that it can report

@@ -11,6 +11,7 @@ from nncc.compiler.ir import algebra, scalar
 from nncc.compiler.ir.algebra import Symbol, ceil_div, high
 from nncc.compiler.ir.products import volume
 from nncc.compiler.ir.program.launch import Function, Functor, Launch
+from nncc.compiler.ir.program.output_tile import OutputTile
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.quantised.levels import as_float, quantise
 from nncc.compiler.ir.rewrite import expand, substitute
@@ -77,6 +78,10 @@ def _launches(convolution: Convolution, problem: Problem, tile: Tile) -> list[La
     settings = {"problem": problem, "pool": pool, "width": element.extent}
     settings |= {"piece": convolution.piece.extent, "group_size": problem.group_size}
     functor = Functor("conv_pool" if pool else "conv", settings, sizes, functions)
+    if not pool and row.extent % convolution.fold == 0:
+        axes = window.images, (window.y.position, window.x.position), window.n
+        shape = (tile.m // tile.width, tile.width), tile.n, tile.warp_m
+        functor = replace(functor, output_tile=OutputTile(convolution.place, *axes, *shape))
     last = pool.window if pool else window
     sides = zip(last.sizes.values(), stored(problem, tile.m // tile.width, tile.width), strict=True)
     places = volume(window.images) * algebra.product(ceil_div(*side) for side in sides)

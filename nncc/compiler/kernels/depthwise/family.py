@@ -7,6 +7,7 @@ from functools import partial
 from nncc.compiler.ir.algebra import ceil_div, high, symbols
 from nncc.compiler.ir.products import Axes, volume
 from nncc.compiler.ir.program.launch import Functor, Launch
+from nncc.compiler.ir.program.output_tile import OutputTile
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.program.storage import Layouts, main_load
 from nncc.compiler.ir.scalar import Value
@@ -67,11 +68,19 @@ def _output_width(epilogue: Value, n: Axes, layouts: Layouts, widest: int) -> in
     return width if n[-1] in symbols(rest) else min(width, max(vector_width(rest, width), 2))
 
 
+def _output_tile(chain: Chain, tile: Separable) -> OutputTile:
+    window, span = chain.window, 16 * (tile.project.m16_tiles if tile.project else tile.strip)
+    axes = window.images, (window.y.position, window.x.position), chain.n
+    sides = tile.m // tile.width, tile.width
+    return OutputTile(chain.layers[-1].place, *axes, sides, tile.n, span)
+
+
 def _launches(chain: Chain, problem: Problem, tile: Separable) -> list[Launch]:
     window, width = chain.window, min(problem.output_width, 2 * tile.n8_tiles)
     functions = Functions(chain, tile, problem.input_width, width).all()
     sizes = window.sizes | {"channels": volume(chain.n)}
-    functor = Functor("depthwise_separable", {"problem": problem, "width": width}, sizes, functions)
+    settings, output = {"problem": problem, "width": width}, _output_tile(chain, tile)
+    functor = Functor("depthwise_separable", settings, sizes, functions, output_tile=output)
     tiles = ceil_div(sizes["height"], tile.m // tile.width) * ceil_div(sizes["width"], tile.width)
     products = (x.stage.targets[0].capacity * high(volume(x.form.k)) for x in chain.layers)
     grid = volume(window.images) * tiles * tile.n_blocks, 2 * sum(products)

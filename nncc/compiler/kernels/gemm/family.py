@@ -10,6 +10,7 @@ from nncc.compiler.ir.algebra import ceil_div
 from nncc.compiler.ir.products import Form, volume
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.launch import Function, Functor, Launch
+from nncc.compiler.ir.program.output_tile import OutputTile
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.quantised.levels import masked
 from nncc.compiler.ir.rewrite import spread, substitute
@@ -67,6 +68,14 @@ def _k_axis(load: Load, form: Form) -> list[int]:
     return axes if len(axes) == 1 else []
 
 
+def _output_tile(gemm: Gemm, tile: Tile) -> OutputTile | None:
+    """Split-K slices share the epilogue by fragments, and in a cluster no block has all of them."""
+    if tile.split_k > 1 or tile.mma.accumulator_bytes != 4:
+        return None
+    form, span = gemm.form, tile.warp_m if tile.slices == 1 else 16
+    return OutputTile(gemm.place, form.batch, form.m, form.n, (tile.m,), tile.n, span)
+
+
 def tiled(gemm: Gemm, problem: Problem, tile: Tile, exact: bool = True) -> list[Launch]:
     """Unless it is `exact`, a later launch recomputes the results that are not finite."""
     form, mma, steps, target = gemm.form, tile.mma, tile.steps(problem.k), gemm.context.target
@@ -100,7 +109,8 @@ def tiled(gemm: Gemm, problem: Problem, tile: Tile, exact: bool = True) -> list[
     b_bytes = problem.batch * problem.n * problem.k * mma.b.itemsize
     settings["prefetches"] = stays_in_cache(b_bytes, target)
     sizes = {"batches": batch, "M": m, "N": n, "steps": ceil_div(k, tile.k * tile.split_k)}
-    functor, used = Functor("gemm", settings, sizes, functions), usage(problem, tile, target)
+    functor = Functor("gemm", settings, sizes, functions, output_tile=_output_tile(gemm, tile))
+    used = usage(problem, tile, target)
     held = target.resident_blocks(tile.threads, used.shared_bytes, max(used.counts.registers, 128))
     grid = batch * tile.blocks(m, n), gemm.operations
     return [launch_of("gemm", functor, [gemm.stage], used, *grid, tile, resident_blocks=held)]
