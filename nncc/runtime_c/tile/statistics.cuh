@@ -85,7 +85,8 @@ struct ColumnStatistic {
   template <class Acc, class Finish>
   NNCC_INLINE static void retain(Acc&, int, int, Finish finish) { finish(); }
   template <class... Any> NNCC_INLINE static void publish(const Any&...) {}
-  template <int Threads, int Slots, class... Any> NNCC_INLINE static void of_image(const Any&...) {}
+  template <int Threads, int Slots, class At>
+  NNCC_INLINE static void of_image(const Op&, At, int, int) {}
   template <class SplitK, class... Any> NNCC_INLINE static void of_rows(const Any&...) {}
 };
 
