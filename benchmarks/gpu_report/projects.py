@@ -62,6 +62,18 @@ def product(rows: int, columns: int, depth: int = 1352) -> onnx.ModelProto:
     return graph_model("p = MatMul(x, w) y = Add(p, r)", inputs, initializers={"w": w})
 
 
+def encoder_layer(rows: int | str = 150, width: int = 88) -> onnx.ModelProto:
+    """As in BERT, a normalised tensor is both the next layer's input and a residual."""
+    shapes = {"u": (24, width), "v": (width, 600), "w": (600, width)}
+    given = {name: weights(*shape[::-1]).T for name, shape in shapes.items()}
+    return graph_model(
+        "a = MatMul(x, u) n = LayerNormalization(a, gain, shift) b = MatMul(n, v) c = Relu(b) "
+        "d = MatMul(c, w) y = Add(d, n)",
+        {"x": (rows, 24)},
+        initializers=given | {"gain": normal(width), "shift": normal(width, seed=1)},
+    )
+
+
 def inverted_residual() -> onnx.ModelProto:
     window = ((3, 3), "pads = [1, 1, 1, 1]", "y = Relu(s)")
     layers = (44, "", "y = Relu(s)"), window, (24, "", "y = Add(s, first)")
@@ -242,6 +254,7 @@ FAMILIES = [
     Recipe("conv_folded", picture, " conv<", DIRECT, {"fold": 2}),
     Recipe("cluster_split", partial(product, 37, 44), r"__cluster_dims__\(8", FP16, {"split_k": 8}),
     Recipe("cluster_of_4", partial(product, 37, 44), r"__cluster_dims__\(4", FP16, {"split_k": 4}),
+    Recipe("prologue", encoder_layer, "HasPrologue = true", FP16),
     Recipe("winograd_f2", convolutions, "winograd<", BATCH | FP16 | {"winograd": "f2"}),
     Recipe("winograd_f4", convolutions, "winograd<", BATCH | {"winograd": "f4"}),
     Recipe("inverted_residual", inverted_residual, "Project = Pointwise", BATCH | FP16),

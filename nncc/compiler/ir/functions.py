@@ -178,6 +178,8 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
         return constant(np.concatenate([part.array for part in parts], axis))
     if isinstance(parts[0], Rows) and parts[0].growing == axis:
         return parts[0].append(concat(parts[1:], axis))
+    if (rolled := _rolled(parts, axis)) is not None:
+        return rolled
     if len(parts) > CONCAT_PARTS:
         groups = range(0, len(parts), CONCAT_PARTS)
         return concat([concat(parts[n : n + CONCAT_PARTS], axis) for n in groups], axis)
@@ -196,6 +198,26 @@ def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     corners = [replaced([0] * len(shape), axis, start) for start in starts]
     pieces = tuple(zip(parts, corners, strict=False))
     return replace(whole, parts=pieces) if isinstance(whole, Map) else whole
+
+
+def _rolled(parts: Sequence[Tensor], axis: int) -> Tensor | None:
+    """A tensor's end and then its start, as a view. Along the last axis, vectors would wrap."""
+    match parts:
+        case [Map(body=Load(tensor=x)) as end, Map() as start] if axis + 1 < x.rank == end.rank:
+            size, shift = x.shape[axis], start.shape[axis]
+        case _:
+            return None
+    is_start = start.shape == replaced(x.shape, axis, shift) and start.body is x.at(*start.index)
+    is_end = end.body is x.at(*replaced(end.index, axis, end.index[axis] + shift))
+    if not is_start or not is_end or end.shape[axis] + shift != size:
+        return None
+
+    def shifted(y: Tensor, by: Dim) -> Tensor:
+        return compute(y.shape, lambda *i: y.at(*replaced(i, axis, (i[axis] + by) % size)))
+
+    rolled = shifted(x, shift)
+    _attach(Rule((rolled,), (x,), lambda gradient: [(x, shifted(gradient, size - shift))]))
+    return rolled
 
 
 def reduce_axes(operator: str, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:

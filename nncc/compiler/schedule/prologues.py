@@ -1,42 +1,45 @@
-"""Prologue fusion: a normalisation or an activation that feeds only GEMVs moves into them.
+"""Prologue fusion: a normalisation or an activation moves into the GEMVs or GEMMs that read it.
 
-Every block computes it again, which takes a few instructions while its weights are being loaded.
+Every block computes its own rows again. A GEMV does that while its weights are being loaded, and a
+GEMM only if it costs less than the launch did. A GEMM can also store the rows for later readers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import replace
 
-from nncc.base.dtypes import FLOAT32, computed_as
-from nncc.compiler.ir import scalar
-from nncc.compiler.ir.algebra import Symbol, high
+from nncc.compiler.ir.algebra import high
 from nncc.compiler.ir.persistent import Persistent, memory_of
 from nncc.compiler.ir.program import Program
-from nncc.compiler.ir.program.launch import Function, Functor, Launch
+from nncc.compiler.ir.program.launch import Launch
 from nncc.compiler.ir.program.stage import Stage
-from nncc.compiler.ir.rewrite import expand, substitute
-from nncc.compiler.ir.scalar import Product, Reduce, Value, Variable, walk
-from nncc.compiler.ir.tensor import Tensor, loads
-from nncc.compiler.kernels.common.functors import elements, parameter
+from nncc.compiler.ir.scalar import Product, Reduce, walk
+from nncc.compiler.kernels.common.cost import Resources
 from nncc.compiler.kernels.common.target import Target
-from nncc.compiler.kernels.reduce.functor import in_thread_group
+from nncc.compiler.schedule.operands import reads, with_prologue
 
 MOST_BLOCKS = 256  # for each multiprocessor, that may repeat the work
 MOST_VALUES = 40  # in the stage's formula
-MOST_STATISTICS = 2  # such as a row's mean and variance
 
 
 def fuse_prologues(program: Program, target: Target) -> Program:
-    """A launch is dropped if all the launches that read its result can compute that themselves."""
     kept = dict(enumerate(program.launches))
     for number, launch in enumerate(program.launches):
         if not (stage := _movable_stage(launch, program)):
             continue
-        readers = [n for n in kept if n > number and _is_reader(kept[n], stage.targets[0])]
-        hosts = {n: host for n in readers if (host := _with_stage(kept[n], stage))}
-        few = sum(high(kept[n].blocks) for n in readers) <= MOST_BLOCKS * target.processors
-        if few and readers and len(hosts) == len(readers):
+        readers = {n: x for n, x in kept.items() if n > number and _is_reader(x, stage)}
+        first = dict([*readers.items()][:1])
+        ways = [_hosts(readers, stage, program, target, keeps=False)]
+        if len(readers) > 1 and all(x.when == launch.when for x in first.values()):
+            ways.append(_hosts(first, stage, program, target, keeps=True))
+        added = [
+            (sum(_time(x, target) - _time(kept[n], target) for n, x in hosts.items()), hosts)
+            for hosts in ways
+            if 0 < sum(high(x.blocks) for x in hosts.values()) <= MOST_BLOCKS * target.processors
+        ]
+        cost, hosts = min(added, key=lambda way: way[0], default=(0, {}))
+        if hosts and cost <= _time(launch, target):
             kept.update(hosts)
             del kept[number]
     return replace(program, launches=tuple(kept.values()))
@@ -63,66 +66,32 @@ def _movable_stage(launch: Launch, program: Program) -> Stage | None:
     return next((x for x in stages if could_be_prologue(x, program)), None)
 
 
-def _is_reader(launch: Launch, tensor: Tensor) -> bool:
-    return any(_reads(functor.functions.values(), tensor) for functor in launch.functors)
+def _is_reader(launch: Launch, stage: Stage) -> bool:
+    return any(reads(x.functions.values(), stage.targets[0]) for x in launch.functors)
 
 
-def _reads(functions: Iterable[Function], tensor: Tensor) -> bool:
-    return any(x.tensor is tensor for x in loads(*(x for f in functions for x in f.roots)))
+def _time(launch: Launch, target: Target) -> float:
+    return sum(x.usage.time(target) for x in launch.functors if x.usage)
 
 
-def _with_stage(host: Launch, stage: Stage) -> Launch | None:
-    functors = [y for x in host.functors if (y := _with_prologue(x, stage))]
-    if len(functors) < len(host.functors):
-        return None
-    nodes = tuple(dict.fromkeys(stage.nodes + host.nodes))
-    return replace(host, functors=tuple(functors), nodes=nodes)
-
-
-def _with_prologue(functor: Functor, stage: Stage) -> Functor | None:
-    """The functor with the stage's formula in place of loads of its result, if that can be.
-
-    The formula's reductions become the function `statistics`, which runs once for each row.
-    """
-    [row], [body], functions = stage.targets, stage.bodies, dict(functor.functions)
-    if not _reads(functions.values(), row):
-        return functor
-    if not functor.prologue or "statistics" in functions:
-        return None
-    loader = functions.pop(functor.prologue)
-    if _reads(functions.values(), row):
-        return None
-    read = (x for x in loads(loader.value) if x.tensor is row)
-    value = expand(
-        loader.value, {x: substitute(body, dict(zip(row.axes, x.index, strict=True))) for x in read}
-    )
-    along_row = {x for x in value.symbols if x is loader.element or x.name == "k"}
-    statistics = _statistics(value, along_row)
-    given = (parameter("statistics", MOST_STATISTICS).dim,)
-    value = expand(
-        value, {x: Variable(x.dtype, f"statistics[{n}]", given) for n, x in enumerate(statistics)}
-    )
-    floats = all(computed_as(x.dtype) == FLOAT32 for x in statistics)
-    if len(statistics) > MOST_STATISTICS or not floats or _reduces(value):
-        return None
-    if statistics:
-        element = elements(len(statistics))
-        first, last = statistics[0].cast(FLOAT32), statistics[-1].cast(FLOAT32)
-        both = scalar.where(scalar.holds(-element.dim), first, last)
-        functions["statistics"] = Function(in_thread_group(both), element, FLOAT32, by_group=True)
-    return replace(functor, functions={**functions, functor.prologue: replace(loader, value=value)})
-
-
-def _statistics(root: Value, along_row: set[Symbol]) -> list[Value]:
-    """The largest parts of the formula that hold a reduction, and do not change along the row."""
-    found, stack = dict[Value, None](), [root]
-    while stack:
-        if (x := stack.pop()).symbols.isdisjoint(along_row):
-            found |= {x: None} if _reduces(x) else {}
-        elif not isinstance(x, Reduce):
-            stack += reversed(x.children)
-    return [*found]
-
-
-def _reduces(x: Value) -> bool:
-    return any(isinstance(y, Reduce) for y in walk(x))
+def _hosts(
+    readers: Mapping[int, Launch], stage: Stage, program: Program, target: Target, keeps: bool
+) -> dict[int, Launch]:
+    """The readers with the stage in them, or nothing if one of them cannot take it."""
+    hosts = {}
+    for number, host in readers.items():
+        functors = [*host.functors]
+        using = [n for n, x in enumerate(functors) if reads(x.functions.values(), stage.targets[0])]
+        for n in using:
+            functor = with_prologue(functors[n], stage, program.layouts, keeps and n == using[0])
+            if functor is None:
+                return {}
+            functors[n] = functor
+        nodes = tuple(dict.fromkeys(stage.nodes + host.nodes))
+        targets = stage.targets * keeps + host.targets
+        used = (x.usage for x in functors if isinstance(x.usage, Resources))
+        registers = max((x.counts.registers for x in used), default=0) or 64
+        held = target.resident_blocks(host.threads, host.shared_bytes, registers)
+        host = replace(host, nodes=nodes, targets=targets, functors=tuple(functors))
+        hosts[number] = replace(host, resident_blocks=min(held, host.resident_blocks))
+    return hosts

@@ -11,6 +11,7 @@
 //   batches(), M(), N()
 //   steps(), MostSteps     how many times a block takes Tile::K, and the most that can be
 //   load_a(matrix, row, k), load_b(matrix, column, k)     a line's k-th piece, or zeros past K
+//   HasPrologue            whether A is computed as in prologue.cuh
 //   Recomputes, term(matrix, row, column, k)              as in recompute.cuh
 //   bias, residual, finish                                as in epilogue.cuh, at (matrix, row)
 #pragma once
@@ -18,6 +19,7 @@
 #include "../tile/epilogue.cuh"
 #include "../tile/mma.cuh"
 #include "../tile/pipeline.cuh"
+#include "../tile/prologue.cuh"
 #include "../tile/split_k.cuh"
 #include "../tile/statistics.cuh"
 
@@ -50,6 +52,24 @@ NNCC_INLINE void copy_operand(Shared tile, int first, int count, int step, From 
       [&](int line) { return !Skips || exists<Lines>(at(line), count); });
 }
 
+// A block's rows of A, unless a prologue computes them.
+template <class Op, bool = Op::HasPrologue>
+struct RowsOfA {
+  const Op& op;
+  const int matrix, first;
+  static constexpr bool Async = IsAsync<decltype(op.load_a(0, 0, 0))>;
+  template <class Shared>
+  NNCC_INLINE void copy(Shared tile, int step, bool) const {
+    copy_operand<Op, typename Op::LoadA, 2>(tile, first, op.M(), step,
+                                            [&](int m, int k) { return op.load_a(matrix, m, k); });
+  }
+};
+template <class Op>
+struct RowsOfA<Op, true> : Prologue<Op> {
+  static constexpr bool Async = false;
+  using Prologue<Op>::Prologue;
+};
+
 // `number` counts the blocks: a cluster's first, then along N, along M and by matrix.
 // In a cluster, the kernel must call cluster_sync() after this, as peers may still be reading.
 template <int Threads, class Op>
@@ -80,10 +100,6 @@ NNCC_INLINE void gemm(const Op& op, int number) {
   const auto column = [&](int v) -> int { return first_n + warp_n + own_vector(v) * Width; };
   const auto near_row = [&](int i) { return within<M>(row(i), op.M()); };
   const auto near_vector = [&](int v) { return unsigned(within<N>(column(v), op.N())) / Width; };
-  const auto copy_a = [&](int step) {
-    copy_operand<Op, typename Op::LoadA, 2>(Stages::a(step), first_m, op.M(), first_step + step,
-                                            [&](int m, int k) { return op.load_a(matrix, m, k); });
-  };
   const auto load_b = [&](int n, int k) { return op.load_b(matrix, n, k); };
   const auto copy_b = [&](int step) {
     copy_operand<Op, typename Op::LoadB, Width>(Stages::b(step), first_n, op.N(),
@@ -101,6 +117,10 @@ NNCC_INLINE void gemm(const Op& op, int number) {
     prefetch(load_b(within<N>(first_n + unsigned(i) % N, op.N()), k / Piece));
   }
   wait_for_previous_kernel();
+  const RowsOfA<Op> rows{op, matrix, first_m};
+  const auto copy_a = [&](int step) {  // the blocks that share rows keep their steps in turn
+    rows.copy(Stages::a(step), first_step + step, step % tiles_n == tile % tiles_n);
+  };
   Stages::start(Stages::Ahead, [&](int step) {
     if (!Op::BIsWeights) copy_b(step);
     copy_a(step);
@@ -118,8 +138,9 @@ NNCC_INLINE void gemm(const Op& op, int number) {
   const auto bias = [&](int v) { return op.bias(matrix, near_vector(v)); };
   start_from<Width>(acc, bias, slice == 0);
   // Unrolling would spill registers for a large tile, long arithmetic, or two computed operands.
-  constexpr bool Async = IsAsync<decltype(op.load_a(0, 0, 0))> || IsAsync<decltype(load_b(0, 0))>;
-  constexpr bool Unrolls = Acc::Fragments <= (Async ? 8 : 4) && Mma::IsShort && Op::MostSteps <= 12;
+  constexpr bool Async = RowsOfA<Op>::Async || IsAsync<decltype(load_b(0, 0))>;
+  constexpr bool Unrolls = Acc::Fragments <= (Async ? 8 : 4) && Mma::IsShort &&
+                           Op::MostSteps <= (Op::HasPrologue ? Tile::Stages : 12);
   const auto copy_both = [&](int step) { copy_b(step), copy_a(step); };
   Stages::template run<Unrolls ? Op::MostSteps : 1>(op.steps(), copy_both, [&](int step) {
     NNCC_UNROLL_BY(Mma::IsShort || Acc::Fragments < 8 ? WarpK / Mma::K : 1)

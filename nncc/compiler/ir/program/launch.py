@@ -55,6 +55,17 @@ class Costed(Protocol):
 
 
 @dataclass(frozen=True)
+class Prologue:
+    """Where a functor can also compute the small stage that it reads."""
+
+    loader: str  # the function
+    # What a block loads through it, unless the time for that is hidden, as in a GEMV.
+    rows: int = 0
+    vectors: int = 0
+    waits: float = 0  # the dependent loads that computing them adds
+
+
+@dataclass(frozen=True)
 class Functor:
     """One generated struct. `template` names both its Jinja file and its header."""
 
@@ -64,7 +75,7 @@ class Functor:
     functions: Mapping[str, Function]
     threads: Dim | None = None  # how many it needs in all, if blocks of any size will do
     generic: bool = False  # it evaluates its stage's formula as it is, in blocks of any size
-    prologue: str = ""  # the function that can also compute the small stage that it reads
+    prologue: Prologue | None = None
     output_tile: OutputTile | None = None  # if it can also reduce its result over the rows
     usage: Costed | None = field(default=None, compare=False)  # for reports
     members: frozenset[Tensor | Symbol] = frozenset()  # what it uses, once arguments are bound

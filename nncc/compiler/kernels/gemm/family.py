@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 
 from nncc.base.dtypes import DType
@@ -9,7 +10,7 @@ from nncc.compiler.ir import algebra, scalar
 from nncc.compiler.ir.algebra import ceil_div
 from nncc.compiler.ir.products import Form, volume
 from nncc.compiler.ir.program import Program
-from nncc.compiler.ir.program.launch import Function, Functor, Launch
+from nncc.compiler.ir.program.launch import Function, Functor, Launch, Prologue
 from nncc.compiler.ir.program.output_tile import OutputTile
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.quantised.levels import masked
@@ -110,6 +111,10 @@ def tiled(gemm: Gemm, problem: Problem, tile: Tile, exact: bool = True) -> list[
     settings["prefetches"] = stays_in_cache(b_bytes, target)
     sizes = {"batches": batch, "M": m, "N": n, "steps": ceil_div(k, tile.k * tile.split_k)}
     functor = Functor("gemm", settings, sizes, functions, output_tile=_output_tile(gemm, tile))
+    if problem.a.piece == 16 and problem.a.asynchronous:
+        # A prologue's loads hit a cache, and wait beside those of B.
+        loaded = tile.m, tile.m * steps * tile.k_vectors, steps / 4 * (steps > tile.stages)
+        functor = replace(functor, prologue=Prologue("load_a", *loaded))
     used = usage(problem, tile, target)
     held = target.resident_blocks(tile.threads, used.shared_bytes, max(used.counts.registers, 128))
     grid = batch * tile.blocks(m, n), gemm.operations

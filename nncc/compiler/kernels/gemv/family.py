@@ -11,7 +11,7 @@ from nncc.compiler.ir.algebra import Dim, ceil_div, high, symbols
 from nncc.compiler.ir.persistent import Changing
 from nncc.compiler.ir.products import is_routed, volume
 from nncc.compiler.ir.program.choices import Configuration
-from nncc.compiler.ir.program.launch import Function, Functor, Launch
+from nncc.compiler.ir.program.launch import Function, Functor, Launch, Prologue
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.program.storage import main_load
 from nncc.compiler.ir.quantised.nibbles import unpacking
@@ -162,7 +162,7 @@ def _launches(found: Gemv, tile: Configuration) -> list[Launch]:
     batch, sizes = _batches(found, tile.group_size)[1], {"M": found.m, "N": found.n}
     settings = {"chunks": found.chunks, "batch": batch, "format": found.weights.format.name}
     settings["routed"] = found.is_routed
-    functor = Functor("gemv", settings, sizes, found.functions(), prologue="load_a")
+    functor = Functor("gemv", settings, sizes, found.functions(), prologue=Prologue("load_a"))
     blocks = found.m * ceil_div(found.n, THREADS // tile.group_size)
     used = _usage(found, tile.group_size)
     grid = blocks, len(found.stages) * found.gemm.operations

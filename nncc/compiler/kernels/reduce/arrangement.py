@@ -143,7 +143,7 @@ def arranged(formula: Formula, layouts: Layouts, widest: int, transposed: bool) 
     element = elements(vector_width(home[-1].extent, widest) if home else 1)
     digits = _split_last(home, element)
     body = substitute(body, digits)
-    body = _vectorised(body, layouts, widest if home is not outer or element.top == 0 else 1)
+    body = vectorised(body, layouts, widest if home is not outer or element.top == 0 else 1)
     if transposed and not loops:
         outer = list(layouts.sorted(outer, main_load(body)))
     across = bool(loops and outer) and _rows_alternate(outer[-1], body, layouts)
@@ -206,7 +206,7 @@ def _contiguous(loop: Reduce, layouts: Layouts, widest: int) -> tuple[list[Symbo
     return variables, 1 if variables[-1] in algebra.symbols(rest) else vector_width(rest, width)
 
 
-def _vectorised(body: Value, layouts: Layouts, widest: int) -> Value:
+def vectorised(body: Value, layouts: Layouts, widest: int) -> Value:
     """Its loops follow memory, a vector at a time. Those with the same variables keep them so."""
     made: dict[Axes, tuple[list[Symbol], ElementIndex, dict[Symbol, Dim]]] = {}
 
