@@ -52,6 +52,7 @@ from nncc.compiler.ir.scalar import (
     Value,
     Variable,
 )
+from nncc.compiler.ir.segments import Segment, segment_of
 from nncc.compiler.ir.tensor import Load, Tensor
 from nncc.plan import Fault
 
@@ -140,7 +141,7 @@ class _Writer:
         self.line(closing)
 
     @contextmanager
-    def loop(self, variable: Symbol) -> Iterator[None]:
+    def loop(self, variable: Symbol, segment: Segment | None = None) -> Iterator[None]:
         if variable.top == 0:
             yield
             return
@@ -149,7 +150,11 @@ class _Writer:
         if isinstance(variable, ElementIndex):
             opening = f"NNCC_ELEMENTS({count}) {{"
         elif isinstance(variable, Shared):
-            opening, closing = f"group.for_each({count}, [&](int {name}) {{", "});"
+            limits = ", ".join(self.dim(x.dim) for x in segment) if segment else count
+            opening, closing = f"group.for_each({limits}, [&](int {name}) {{", "});"
+        elif segment:
+            first, end = (self.dim(x.dim) for x in segment)
+            opening = f"NNCC_UNROLL_BY(4) for (int {name} = {first}; {name} < {end}; ++{name}) {{"
         else:
             unrolled = "NNCC_UNROLL " * (isinstance(variable.top, int) and variable.top < UNROLLED)
             opening = f"{unrolled}for (int {name} = 0; {name} < {count}; ++{name}) {{"
@@ -302,7 +307,8 @@ class _Writer:
         if isinstance(variable := variables[0], ElementIndex):
             for x in totals:
                 self.prepare(x.body, variable)
-        with self.loop(variable):
+        segments = {segment_of(x) if x.variables == (variable,) else None for x in totals}
+        with self.loop(variable, segments.pop() if len(segments) == 1 else None):
             self.accumulate(totals, variables[1:])
 
     def start(self, load: Load, element: ElementIndex) -> Dim:

@@ -22,6 +22,7 @@ from nncc.compiler.ir.program.traversal import reachable, sources_of
 from nncc.compiler.ir.quantised.levels import dequantised, fill_of
 from nncc.compiler.ir.rewrite import expand, substitute
 from nncc.compiler.ir.scalar import Apply, Literal, Product, Reduce, Report, Test, Value
+from nncc.compiler.ir.segments import terms_of
 from nncc.compiler.ir.tensor import Input, Load, Map, Merged, Tensor, copy, loads
 from nncc.compiler.passes.norms import recompute_norms
 
@@ -216,7 +217,7 @@ class _Fuser:
             if isinstance(x, Reduce):
                 outer = [s for s in x.symbols if s.serial or s in use.group.targets[0].axes]
                 operand = use.operand or isinstance(x, Product)
-                use = _Use(use.group, _distinct(x, outer) * algebra.high(x.extent), operand)
+                use = _Use(use.group, _distinct(x, outer) * terms_of(x), operand)
             stack += [(child, use) for child in x.children]
 
 
