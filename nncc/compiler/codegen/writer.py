@@ -213,7 +213,8 @@ class _Writer:
     def vector(self, x: Value, element: ElementIndex, dtype: DType) -> str:
         if x.dtype == dtype and (level := unclamped(x)) is not None:
             return f"to_bytes<{C_TYPES[dtype.name]}>({self.elements(level, element, FLOAT32)})"
-        if dtype not in (FLOAT16, BFLOAT16) or computed_as(x.dtype) != FLOAT32:
+        is_rounded = isinstance(x, Variable) and x.dtype == dtype  # by the template that gives it
+        if is_rounded or dtype not in (FLOAT16, BFLOAT16) or computed_as(x.dtype) != FLOAT32:
             return self.elements(x, element, dtype)
         if dtype == BFLOAT16:
             return f"to_bfloats({self.elements(x, element, FLOAT32)})"
