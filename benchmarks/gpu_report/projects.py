@@ -169,6 +169,17 @@ def sort() -> onnx.ModelProto:
     )
 
 
+def scatters() -> onnx.ModelProto:
+    """Sums of rows whose channels lie first, and rows that replace a few of many."""
+    return graph_model(
+        'rows = Transpose(x) sums = ScatterND<reduction = "add">(old, near, rows) '
+        "last = ScatterND(canvas, far, rows)",
+        {"x": (8, 1100), "old": (30, 8)} | dict.fromkeys(("near", "far"), (np.int64, (1100, 1))),
+        ["sums", "last"],
+        {"canvas": np.zeros((1200, 8), np.float32)},
+    )
+
+
 def scan() -> onnx.ModelProto:
     return graph_model(
         "y = CumSum(x, axis) positive = Relu(x) places = NonZero(positive)",
@@ -317,6 +328,7 @@ FAMILIES = [
     ),
     Recipe("horizontal_fusion", branches, "horizontal fusion", FP16),
     Recipe("sort", sort, "merge_runs<"),
+    Recipe("scatter", scatters, "place_digits<"),
     Recipe("scan", scan, "scan_tiles<", {"dims": {"length": "1..2500"}}),
     Recipe("suppression", suppression, "suppress<"),
     Recipe("regions", regions, "align_regions<"),

@@ -17,7 +17,7 @@ ON_ORIN = """prologue
     fp16 fp32 tf32 conv_fp16 conv_int8 conv_pool_int8 winograd_f2 expand_and_filter
     inverted_residual_int8 depthwise pool attention_fp32 integer_products four_bits_tiled
     gemv_four_bits gemv_eight_bits gemv_integers decoder noise reduce megakernel_block sort scan
-    suppression training_fp16 training_adamw hybrid_decoder conv_pool_bf16 float8
+    scatter suppression training_fp16 training_adamw hybrid_decoder conv_pool_bf16 float8
     attention_32_rows"""
 ON_THOR = """cluster_of_4 megakernel_cluster conv_fp16 winograd_f2 inverted_residual_int8 depthwise
     pool rnn decoder training_fp16 float8"""

@@ -150,8 +150,7 @@ class _Writer:
         if isinstance(variable, ElementIndex):
             opening = f"NNCC_ELEMENTS({count}) {{"
         elif isinstance(variable, Shared):
-            limits = ", ".join(self.dim(x.dim) for x in segment) if segment else count
-            opening, closing = f"group.for_each({limits}, [&](int {name}) {{", "});"
+            opening, closing = f"group.for_each({count}, [&](int {name}) {{", "});"
         elif segment:
             first, end = (self.dim(x.dim) for x in segment)
             opening = f"NNCC_UNROLL_BY(4) for (int {name} = {first}; {name} < {end}; ++{name}) {{"

@@ -13,7 +13,7 @@ from nncc.compiler.ir.functions import full
 from nncc.compiler.ir.products import volume
 from nncc.compiler.ir.scalar import Value
 from nncc.compiler.ir.tensor import Tensor, compute, constant
-from nncc.compiler.onnx.operators.parallel import scatter_rows
+from nncc.compiler.onnx.operators.scatters import scatter_rows
 
 FEW_WRITERS = 4  # up to this many, each element tests all its possible readers, which fuses
 SLACK = 4  # a table of writers may have this many entries for each slot and row

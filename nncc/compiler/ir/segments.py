@@ -12,8 +12,8 @@ from typing import NamedTuple
 from nncc.compiler.ir import algebra, scalar
 from nncc.compiler.ir.algebra import Dim, Symbol, ceil_div, high
 from nncc.compiler.ir.numerics import identity
-from nncc.compiler.ir.scalar import Apply, Lookup, Reduce, Test, Value
-from nncc.compiler.ir.tensor import Tensor, loads
+from nncc.compiler.ir.scalar import Apply, Lookup, Reduce, Test, Value, lookup
+from nncc.compiler.ir.tensor import loads
 
 
 class Segment(NamedTuple):
@@ -32,14 +32,14 @@ class Segment(NamedTuple):
 
 
 def reduce_segment(
-    operator: str, starts: Tensor, segment: Dim, count: Dim, term: Callable[[Dim], Value]
+    operator: str, first: Value, end: Value, count: Dim, term: Callable[[Dim, Dim], Value]
 ) -> Value:
-    """Of `count` terms, it combines those from `starts[segment]` up to the next segment's start."""
-    first, end = (scalar.lookup(starts.at(segment + n), count + 1) for n in (0, 1))
+    """Of `count` terms, those from `first` up to `end`, in order. Each is `term(first, k)`."""
+    low, top = lookup(first, count + 1), lookup(end, count + 1)
 
     def guarded(k: Dim) -> Value:
-        x = term(k)
-        return scalar.where(scalar.holds(k - first, end - 1 - k), x, identity(operator, x.dtype))
+        x = term(low, k)
+        return scalar.where(scalar.holds(k - low, top - 1 - k), x, identity(operator, x.dtype))
 
     return scalar.reduce(operator, [count], guarded)
 

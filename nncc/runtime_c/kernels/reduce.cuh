@@ -54,12 +54,6 @@ struct ThreadGroup {
     }
   }
 
-  // The same for a segment, whose bounds differ from one group to the next.
-  template <class Body>
-  NNCC_INLINE void for_each(int first, int end, Body body) const {
-    NNCC_UNROLL_BY(4) for (int k = first + rank; k < (active ? end : 0); k += Size) body(k);
-  }
-
   // Every thread gets the same totals, combined in a fixed order.
   template <class Combine, class T, int N>
   NNCC_INLINE void all_reduce(Combine each, Vector<T, N>& values) const {

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT-0
-// A stable merge sort that keeps only the best of each row, and a scatter that builds on it.
+// A stable merge sort that keeps only the best of each row.
 //
 // A run is the best `keep` elements of a stretch of a row, in order, each with its origin: its
 // place in the row. sort_tiles makes the first runs, and merge_runs is launched until one is left.
@@ -97,33 +97,6 @@ __device__ void merge_runs(const T* keys, const Place* places, T* merged, Place*
   const int target = (row * ((runs + Ways - 1) / Ways) + group) * merged_keep + rank;
   merged[target] = keys[element];
   origins[target] = places[element];
-}
-
-enum Combine { kReplace, kAdd, kMultiply, kMinimum, kMaximum };
-
-// Each element of x, in rows of `width`, takes the updates of its row in their original order.
-// `slots` are the updates' rows, sorted, and `origins` says which update each one is.
-// `How` is a Combine. If `Filled`, x is one number for all elements. A thread takes one element.
-//
-//   x [size], slots, origins [count], updates [count][width]  ->  y [size]
-template <class T, int How, bool Filled>
-__device__ void scatter_sorted(const T* x, const int* slots, const int* origins, const T* updates,
-                               T* y, int size, int width, int count) {
-  static_assert(kReplace <= How && How <= kMaximum, "How is a Combine");
-  const int element = blockIdx.x * blockDim.x + threadIdx.x;
-  if (element >= size) return;
-  const int slot = element / width, column = element % width;
-  Computed<T> value = x[Filled ? 0 : element];
-  int next = count_leading(count, [&](int i) { return slots[i] < slot; });
-  for (; next < count && slots[next] == slot; ++next) {
-    const Computed<T> update = updates[origins[next] * width + column];
-    value = How == kAdd        ? Computed<T>(value + update)
-            : How == kMultiply ? Computed<T>(value * update)
-            : How == kMinimum  ? minimum(value, update)
-            : How == kMaximum  ? maximum(value, update)
-                               : update;
-  }
-  y[element] = T(value);
 }
 
 }  // namespace NNCC_NAMESPACE

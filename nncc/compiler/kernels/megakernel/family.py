@@ -16,6 +16,7 @@ from nncc.compiler.ir.persistent import Update
 from nncc.compiler.ir.program.choices import Choice, Configuration
 from nncc.compiler.ir.program.launch import Functor, Launch
 from nncc.compiler.ir.program.stage import Stage
+from nncc.compiler.ir.segments import segments_in
 from nncc.compiler.ir.tensor import Input, Tensor
 from nncc.compiler.kernels.common.candidate import Candidate, Context, Offers
 from nncc.compiler.kernels.common.cost import LAUNCH_TIME, LOAD_LATENCY, Counts, Resources, total
@@ -166,16 +167,17 @@ def _operations(stage: Stage, context: Context) -> int:
 
 
 def _fits(stage: Stage, context: Context, blocks: int) -> bool:
-    if stage.call or context.analysed(_is_counted, stage):
+    if stage.call or context.analysed(_is_data_driven, stage):
         return False
     work = context.analysed(_operations, stage) + 4 * stage.targets[0].capacity  # and the stores
     return work <= MOST_OPERATIONS * blocks
 
 
-def _is_counted(stage: Stage, context: Context) -> bool:
-    """Whether the data decides one of its sizes, or it computes such a size."""
+def _is_data_driven(stage: Stage, context: Context) -> bool:
+    """Whether the data decides one of its sizes or segments, or it computes such a size."""
     counters = {count.counter for count in context.program.counts}
-    return bool(context.program.counts_of(stage) or counters.intersection(stage.targets))
+    counted = context.program.counts_of(stage) or counters.intersection(stage.targets)
+    return bool(counted or segments_in(*stage.bodies))
 
 
 def _best_step(stage: Stage, context: Context, blocks: int) -> tuple[Arrangement, float]:

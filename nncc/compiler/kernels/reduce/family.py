@@ -13,6 +13,7 @@ from nncc.compiler.ir.program.choices import Choice, Configuration
 from nncc.compiler.ir.program.launch import Launch
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.scalar import Reduce, Value
+from nncc.compiler.ir.segments import segments_in
 from nncc.compiler.ir.tensor import Load, Tensor
 from nncc.compiler.kernels.common.candidate import Candidate, Context
 from nncc.compiler.kernels.common.cost import LAUNCH_TIME, Resources
@@ -23,6 +24,7 @@ from nncc.compiler.kernels.reduce.arrangement import WARP, Arrangement, Space, f
 from nncc.compiler.kernels.reduce.functor import functor_of
 from nncc.compiler.kernels.reduce.normalisations import in_one_pass, statistics_apart
 from nncc.compiler.kernels.reduce.search import LARGEST_SPAN, best_groups, first, search
+from nncc.compiler.kernels.reduce.segments import at_mean_lengths, by_channels, with_rows_copied
 from nncc.compiler.kernels.reduce.split import in_parts, in_pieces
 from nncc.compiler.kernels.reduce.usage import operations_of, usage
 
@@ -35,6 +37,9 @@ LONG_ROW, SHORTEST_PART = 1024, 64  # in vectors
 
 def candidates(stage: Stage, context: Context) -> Iterator[Candidate]:
     if stage.call:
+        return
+    if segments_in(*stage.bodies):
+        yield from _segmented(stage, context)
         return
     space, threads = context.analysed(space_of, stage), BUSY_THREADS * context.target.processors
     time, count = partial(_time, context), operations_of(stage)
@@ -108,6 +113,26 @@ def _pieced(stage: Stage, context: Context) -> Iterator[Candidate]:
             cost = LAUNCH_TIME + sum(cost - LAUNCH_TIME for _, cost in best)
             build = partial(_side_by_side, stage, context, [rows for rows, _ in best])
             yield Candidate("in pieces", (stage,), cost, build)
+
+
+def _segmented(stage: Stage, context: Context) -> Iterator[Candidate]:
+    """With the rows of its terms where they lie, or copied first so that their loads coalesce."""
+    count = operations_of(replace(stage, bodies=(at_mean_lengths(stage.bodies[0]),)))
+    lengths = tuple(x.mean_length for x in segments_in(*stage.bodies).values())
+    key = tuning_key(axes=bounds(stage.targets[0].axes), segments=lengths)
+
+    def build(copies: Sequence[Candidate], rows: Arrangement, used: Resources) -> list[Launch]:
+        grid = ceil_div(rows.threads, THREADS), count
+        launch = launch_of("reduce_segments", functor_of(rows), [stage], used, *grid, heavy=False)
+        launch = replace(launch, threads=THREADS, fuses_horizontally=not copies)
+        return [*(x for copy in copies for x in copy.build()), launch]
+
+    for *before, last in filter(None, ([stage], with_rows_copied(stage, context.layouts))):
+        copies, rows = [cheapest(x, context) for x in before], by_channels(space_of(last, context))
+        used = _usage(context, replace(rows, body=at_mean_lengths(rows.body)))
+        cost = used.time(context.target) + sum(x.cost for x in copies)
+        choice = method_choice(key, "copied rows" if copies else "rows in place")
+        yield Candidate("segments", (stage,), cost, partial(build, copies, rows, used), (choice,))
 
 
 def _side_by_side(stage: Stage, context: Context, pieces: Sequence[Arrangement]) -> list[Launch]:

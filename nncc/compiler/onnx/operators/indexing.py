@@ -12,10 +12,10 @@ from nncc.compiler.ir.scalar import Value
 from nncc.compiler.ir.tensor import Constant, Tensor, compute, constant, elementwise
 from nncc.compiler.onnx.indices import Indices, Positions, looked_up
 from nncc.compiler.onnx.operators.elementwise import Mod
-from nncc.compiler.onnx.operators.parallel import LARGE_SCATTER, overwritten, scatter_rows
+from nncc.compiler.onnx.operators.scatters import fits_a_table, overwritten, scatter_rows
 from nncc.compiler.onnx.registry import op
 
-WRITERS = 1 << 16  # the most entries in the index table that a constant scatter stores
+LARGE_SCATTER = 1 << 16  # elements
 
 
 @op
@@ -158,7 +158,7 @@ def _overlay(x: Tensor, sizes: list[int], slots: Array, updates: Tensor) -> Tens
         return compute(
             x.shape, lambda *i: block.padded([a - shifts[n] for n, a in enumerate(i)], x.at(*i))
         )
-    if np.prod(sizes) > max(WRITERS, 4 * len(slots)):
+    if not fits_a_table(int(np.prod(sizes)), len(slots)):
         return None
     latest = np.full(np.prod(sizes), -1, np.int32)
     np.maximum.at(latest, slots, np.arange(len(slots), dtype=np.int32))

@@ -1,6 +1,4 @@
-"""Sorts, scans, compaction and scatters, which need hand-written kernels."""
-
-from collections.abc import Callable
+"""Sorts, scans and compaction, which need hand-written kernels."""
 
 import numpy as np
 
@@ -8,10 +6,10 @@ from nncc.base.dtypes import BOOL, INT32, DType, computed_as
 from nncc.compiler.ir import algebra, calls, scalar
 from nncc.compiler.ir.algebra import Dim, ceil_div, high, least
 from nncc.compiler.ir.calls import OPS
-from nncc.compiler.ir.functions import differentiable, fill_in, full, narrow
+from nncc.compiler.ir.functions import full, narrow
 from nncc.compiler.ir.numerics import identity, widen
-from nncc.compiler.ir.scalar import Value, equal, lookup, where
-from nncc.compiler.ir.tensor import Tensor, compute, constant, elementwise
+from nncc.compiler.ir.scalar import Value, lookup
+from nncc.compiler.ir.tensor import Tensor, compute, constant
 
 SORT, SELECT, SCAN = (OPS / f"{name}.cuh" for name in ("sort", "select", "scan"))
 THREADS = 256
@@ -21,8 +19,6 @@ HELD = 24  # elements that a thread holds while its block selects
 MOST_SELECTED = 768  # which leaves a block some spare threads, and so shortens its search
 SHORT_MASK = 32 * TILE  # up to here, each block of a compaction counts all that is before it
 SERIAL_SCAN = 16  # up to here, each element sums its own prefix, and the scan fuses
-LARGE_SCATTER = 1 << 16  # elements, from which fewer searches are worth a further launch
-REDUCTIONS = ("none", "add", "mul", "min", "max")  # in the order of `Combine` in sort.cuh
 
 
 def sort(
@@ -163,107 +159,6 @@ def compact(mask: Tensor) -> Tensor:
         template=(tile, summed),
     )
     return compute((calls.counted(count, mask.size),), places.at)
-
-
-def scatter_rows(x: Tensor, slots: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    """Sorting the updates by slot lets each element apply its own in order, with no atomics."""
-    if reduction not in REDUCTIONS or updates.dtype != x.dtype:
-        raise ValueError(f"cannot scatter {updates} into {x} with the reduction {reduction}")
-    has_rows = high(algebra.product(updates.shape[1:])) > 1
-    if reduction == "none" and has_rows and x.capacity >= LARGE_SCATTER:
-        y = _replace_rows(x, slots, updates)
-    else:
-        y = _combine_rows(x, slots, updates, reduction)
-
-    def backward(gradient: Tensor) -> list[Tensor]:
-        count = algebra.product(x.shape[: x.rank - updates.rank + 1])
-        old, new, given = (z.reshape(count, *updates.shape[1:]) for z in (x, y, gradient))
-        kept, taken = _scatter_gradients(old, slots, updates, reduction, new, given)
-        return [kept.reshape(*x.shape), taken]
-
-    differentiable([y], [x, updates], backward)
-    return y
-
-
-def _combine_rows(x: Tensor, slots: Tensor, updates: Tensor, reduction: str) -> Tensor:
-    fill = fill_in(x)
-    [y] = calls.kernel(
-        SORT,
-        "scatter_sorted",
-        [x if fill is None else full([1], fill, x.dtype), *_sorted_slots(slots), updates],
-        [(x.shape, x.dtype)],
-        blocks=ceil_div(x.size, THREADS),
-        arguments=(x.size, algebra.product(updates.shape[1:]), slots.size),
-        template=(x.dtype, REDUCTIONS.index(reduction), fill is not None),
-    )
-    return y
-
-
-def _sorted_slots(slots: Tensor) -> tuple[Tensor, Tensor]:
-    if not slots.known:
-        return _one_run(slots, slots.size, False, INT32) if slots.capacity else (slots, slots)
-    order = np.argsort(slots.array, kind="stable")
-    return constant(slots.array[order]), constant(order, INT32)
-
-
-def _replace_rows(x: Tensor, slots: Tensor, updates: Tensor) -> Tensor:
-    """Only the number of each row's last update is scattered. The rest is a gather, which fuses."""
-    depth = x.rank - updates.rank + 1
-    numbers = compute(slots.shape, lambda k: scalar.value(k, INT32))
-    writers = _combine_rows(full(x.shape[:depth], -1, INT32), slots, numbers, "none")
-    return overwritten(x, writers, updates)
-
-
-def overwritten(x: Tensor, writers: Tensor, updates: Tensor) -> Tensor:
-    """`x` with each row replaced by the update that `writers` names, unless that is negative."""
-
-    def element(*i: Dim) -> Value:
-        writer = writers.at(*i[: writers.rank])
-        new = updates.at(lookup(writer, updates.shape[0]), *i[writers.rank :])
-        return where(writer < 0, x.at(*i), new)
-
-    return compute(x.shape, element)
-
-
-def _scatter_gradients(
-    x: Tensor, slots: Tensor, updates: Tensor, reduction: str, y: Tensor, gradient: Tensor
-) -> list[Tensor]:
-    """Where several values tie for the result, the first gets the gradient."""
-
-    def met(target: Tensor) -> Tensor:
-        """For each update, the row where it lands."""
-        return compute(updates.shape, lambda k, *i: target.at(lookup(slots.at(k), x.shape[0]), *i))
-
-    def merged(element: Callable[[Value], Value], how: str) -> Tensor:
-        return scatter_rows(elementwise(element, x), slots, elementwise(element, updates), how)
-
-    if reduction == "add":
-        return [gradient, met(gradient)]
-    if reduction == "mul":
-        zeros = merged(lambda v: equal(v, 0).cast(INT32), "add")
-        rest = gradient * merged(lambda v: where(equal(v, 0), 1, v), "mul")
-
-        def others(v: Value, rest: Value, zeros: Value) -> Value:
-            return where(
-                equal(v, 0), where(equal(zeros, 1), rest, 0), where(zeros > 0, 0, rest / v)
-            )
-
-        pairs = (x, rest, zeros), (updates, met(rest), met(zeros))
-        return [elementwise(others, *operands) for operands in pairs]
-    positions = compute(updates.shape, lambda k, *_: scalar.value(k, INT32))
-    if reduction == "none":
-        winner = scatter_rows(full(x.shape, -1, INT32), slots, positions, "none")
-    else:
-        never = np.iinfo(INT32).max
-        first = elementwise(lambda v, y: where(equal(v, y), scalar.value(-1, INT32), never), x, y)
-        tied = elementwise(lambda v, y, k: where(equal(v, y), k, never), updates, met(y), positions)
-        winner = scatter_rows(first, slots, tied, "min")
-    return [
-        elementwise(lambda won, g: where(won < 0, g, 0), winner, gradient),
-        elementwise(
-            lambda won, k, g: where(equal(won, k), g, 0), met(winner), positions, met(gradient)
-        ),
-    ]
 
 
 def tile_for(length: Dim, smallest: int) -> int:
