@@ -21,7 +21,7 @@ from nncc.compiler.ir import algebra
 from nncc.compiler.ir.algebra import Dim, high
 from nncc.compiler.ir.calls import Length
 from nncc.compiler.ir.node import Node
-from nncc.compiler.ir.persistent import Update
+from nncc.compiler.ir.persistent import Persistent, Update
 from nncc.compiler.ir.products import volume
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.labels import Labels
@@ -29,6 +29,13 @@ from nncc.compiler.ir.program.launch import Launch
 from nncc.compiler.ir.program.traversal import reachable
 from nncc.compiler.ir.scalar import Lookup, Reduce, as_scaled, walk
 from nncc.compiler.ir.tensor import Input, Load, Map, Merged, Pinned, Tensor, loads
+from nncc.compiler.kernels.common.footprints import (
+    Box,
+    boxes_read,
+    bytes_touched,
+    in_buffer,
+    whole_box,
+)
 from nncc.plan import Format, Rounding
 
 _FORMATS: dict[DType, Format] = {FLOAT16: "float16", BFLOAT16: "bfloat16", FLOAT32: "tf32"}
@@ -46,12 +53,29 @@ class Accounts:
         # Of a cache or the result of an If, it writes its own part and not the largest.
         own = {self.program.whole(x): x for x in launch.targets if self.program.whole(x) is not x}
         own = {x: part for x, part in own.items() if isinstance(x, Update | Merged)}
-        sizes = (
-            self._bytes_of(own[x], []) if x in own else self._bytes_of(x, read[x])
+        sizes = {
+            x: self._bytes_of(own[x], []) if x in own else self._bytes_of(x, read[x])
             for x in launch.buffers
             if x in read or x not in rare
-        )
-        return sum(sizes)
+        }
+        for x, boxes in self._boxes(launch).items():
+            if x in sizes and x not in own and not isinstance(x, Persistent | Update):
+                sizes[x] = min(sizes[x], bytes_touched(x, boxes, self.program))
+        return sum(sizes.values())
+
+    def _boxes(self, launch: Launch) -> dict[Tensor, list[Box]]:
+        """By buffer, what its stages read and write. A functor's own indices span whole tiles."""
+        program, found = self.program, defaultdict(list)
+        stages = {x for functor in launch.functors for x in program.stages_of(functor)}
+        stages.update(x for target in launch.targets for x in program.writers.get(target, ()))
+        boxes = [*boxes_read(body for stage in stages for body in stage.bodies)]
+        used = {x.tensor for reads in self._usual_reads(launch).values() for x in reads}
+        entire = {*launch.targets, *(launch.call.inputs if launch.call else ())}
+        entire |= used.difference(x for x, _ in boxes)
+        for x, box in (*boxes, *((x, whole_box(x)) for x in entire)):
+            if x in used or x in entire:
+                found[program.whole(x)].append(in_buffer(x, box, program))
+        return found
 
     def nodes(self, launch: Launch) -> list[Node]:
         """Those that it runs. Winograd and split reductions give one stage several launches."""

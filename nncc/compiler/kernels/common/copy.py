@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from operator import mul
 
 from nncc.base.dtypes import DType, holds_levels
-from nncc.compiler.ir import algebra, scalar
+from nncc.compiler.ir import algebra
 from nncc.compiler.ir.algebra import high
+from nncc.compiler.ir.copies import copied
 from nncc.compiler.ir.products import Axes, reads_only_constants, volume
 from nncc.compiler.ir.program.storage import Layouts, main_load
-from nncc.compiler.ir.quantised.levels import fill_of
-from nncc.compiler.ir.scalar import Apply, Test, Value
+from nncc.compiler.ir.scalar import Value
 from nncc.compiler.ir.tensor import Load, loads
 from nncc.compiler.kernels.common.cost import Counts
 from nncc.compiler.kernels.common.formulas import arithmetic, bytes_read, rounding_cost, terms
@@ -53,8 +53,12 @@ def copy_of(x: Value, along: Axes, others: Axes, dtype: DType, layouts: Layouts)
     moved, runs = bytes_read(x, layouts), [contiguous(y, along, layouts, vector) for y in read]
     accesses = [ADDRESS + GUARD * bool(load.inside.symbols) for load in read]
     stored = x.dtype if holds_levels(x.dtype) else dtype
-    if is_bare(x) and layouts[read[0].tensor].dtype == stored and runs[0] >= max(4 // size, 2):
-        return Copy(moved, vector // runs[0] * accesses[0], piece=runs[0] * size)
+    is_ready = is_bare(x) and all(layouts[load.tensor].dtype == stored for load in read)
+    if is_ready and (run := min(runs)) >= max(4 // size, 2):
+        if read[1:]:  # the tests that choose among them are no tests for padding
+            accesses = [ADDRESS + GUARD * any(y.guard.symbols for y in copied(x))]
+        each = accesses[0] + ADDRESS * (len(read) - 1)
+        return Copy(moved, vector // run * each, piece=run * size)
     # A load that is the same for a whole vector, as the scale of a block of weights is, comes once.
     last = [axis for axis in along[-1:] if axis.extent % vector == 0]
     same = (bool(last) and load.symbols.isdisjoint(last) for load in read)
@@ -80,8 +84,5 @@ def contiguous(load: Load, axes: Axes, layouts: Layouts, widest: int) -> int:
 
 
 def is_bare(x: Value) -> bool:
-    """Whether it is one load, or its padding where that falls outside."""
-    match x:
-        case Apply(_, "where", (Test(), Load(), fill)):
-            return scalar.is_number(fill, 0) or fill is fill_of(x)
-    return isinstance(x, Load)
+    """Whether it is one load or a choice among several, with padding where that falls outside."""
+    return bool(copied(x))
