@@ -14,8 +14,15 @@ from nncc.base.dtypes import is_byte
 from nncc.compiler.ir import algebra, scalar
 from nncc.compiler.ir.algebra import Shape, Symbol
 from nncc.compiler.ir.calls import Kernel, Recurrence, Result
+from nncc.compiler.ir.functions import replaced
 from nncc.compiler.ir.persistent import Update
-from nncc.compiler.ir.products import arrange, product_in, split_digits, volume
+from nncc.compiler.ir.products import (
+    arrange,
+    product_in,
+    reads_only_constants,
+    split_digits,
+    volume,
+)
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.program.traversal import reachable, sources_of
@@ -24,6 +31,7 @@ from nncc.compiler.ir.rewrite import expand, substitute
 from nncc.compiler.ir.scalar import Apply, Literal, Product, Reduce, Report, Test, Value
 from nncc.compiler.ir.segments import terms_of
 from nncc.compiler.ir.tensor import Input, Load, Map, Merged, Tensor, copy, loads
+from nncc.compiler.passes import concats
 from nncc.compiler.passes.norms import recompute_norms
 
 MOST_LOADS = 160  # in one kernel, which bounds its code and its parameters
@@ -80,6 +88,7 @@ class _Use:
     group: _Group
     evaluations: int
     operand: bool  # of a matrix product or a recurrence, which loads each element many times
+    weighted: bool = False  # that product's other factor is weights
 
 
 class _Fuser:
@@ -89,6 +98,7 @@ class _Fuser:
         self.uses: dict[Tensor, dict[tuple[_Group, Load], _Use]] = defaultdict(dict)
         self.groups: list[_Group] = []
         self.placed: dict[Tensor, tuple[Tensor, Shape]] = {}
+        self.chosen: set[Tensor] = set()  # stored, for loads that choose among a Concat's parts
         for tensor in tensors:
             self.traits[tensor] = self.describe(tensor)
             if isinstance(tensor, Result) and isinstance(tensor.call, Kernel):
@@ -138,13 +148,15 @@ class _Fuser:
         """Whether to compute the tensor where it is used, and not store it."""
         traits = self.traits[tensor]
         groups = Counter(group for group, _ in uses)
-        if isinstance(tensor, Merged) or any(
-            x.loads + count > MOST_LOADS for x, count in groups.items()
-        ):
+        is_crowded = any(x.loads + count > MOST_LOADS for x, count in groups.items())
+        if is_crowded or isinstance(tensor, Merged) or tensor in self.chosen:
             return False
         if not uses or traits.decodes or _is_window(tensor.body) or _dequantises(tensor):
             return True
         if _picks_matrices(tensor):
+            return True
+        if sources := self.choices(tensor, uses):
+            self.chosen.update(sources)
             return True
         if any(use.operand for use in uses.values()):  # a scale can leave the sum, unless padded
             whole = all(isinstance(x.inside, Literal) for _, x in uses)
@@ -167,6 +179,37 @@ class _Fuser:
         evaluations = sum(use.evaluations for use in uses.values())
         return evaluations <= max(REPEATS * tensor.capacity, FREE_WORK)
 
+    def choices(self, tensor: Map, uses: dict[tuple[_Group, Load], _Use]) -> list[Tensor]:
+        """The tensors among which the layers that read a Concat should choose by the channel.
+
+        They do if its buffer would need copies of some parts, or be written in parts of sectors.
+        """
+        operands = [(load, use) for (_, load), use in uses.items() if use.operand]
+        if not tensor.parts or not operands:
+            return []
+        parts, axis = concats.rejoined(tensor), concats.joined_axis(tensor)
+        if not all(use.weighted and _sums_over(load, axis) for load, use in operands):
+            return []
+        free = self.placeable([part for part, _ in parts])
+        if sum(map(self.has_kernel, free)) == len(parts) and concats.fills_sectors(tensor, parts):
+            return []
+        sources = [concats.viewed(part)[0] for part, _ in parts]
+        inner = all(type(x) is Map and x not in self.dense and not x.steady for x in sources)
+        few = (
+            len(parts) <= concats.MOST_SOURCES
+            and sum(map(self.has_kernel, sources)) >= len(parts) - 1
+        )
+        return sources if inner and few and concats.is_copied_in_vectors(tensor, parts) else []
+
+    def placeable(self, parts: list[Tensor]) -> list[Tensor]:
+        free = (x for x in parts if x not in self.dense and x not in self.placed)
+        return [x for x in free if isinstance(x, Map) and parts.count(x) == 1]
+
+    def has_kernel(self, tensor: Tensor) -> bool:
+        """Whether storing it adds no launch."""
+        traits, is_joined = self.traits[tensor], isinstance(tensor, Map) and bool(tensor.parts)
+        return traits.epilogue or traits.statistic or is_joined
+
     def inline(self, tensor: Map, load: Load, use: _Use) -> None:
         group = use.group
         if self.traits[tensor].statistic and not _is_free(tensor) and not use.operand:
@@ -177,21 +220,18 @@ class _Fuser:
 
     def store(self, tensor: Map) -> None:
         """A concatenation needs no kernel when its parts' own kernels can write into it."""
-        parts = [part for part, _ in tensor.parts]
-        free = [
-            part
-            for part in parts
-            if isinstance(part, Map)
-            and part not in self.dense
-            and part not in self.placed
-            and parts.count(part) == 1
-        ]
-        traits = [(self.traits[part], part) for part in free]
-        stored = sum(t.epilogue or t.statistic or bool(part.parts) for t, part in traits)
+        whole: Tensor = tensor
+        while whole in self.placed:
+            whole = self.placed[whole][0]
+        # The other readers of a tensor that was split would not want an output's layout.
+        is_inner = tensor.parts and whole not in self.dense and not isinstance(tensor, Merged)
+        parts = concats.rejoined(tensor) if is_inner else tensor.parts
+        free = self.placeable([part for part, _ in parts])
+        stored = sum(map(self.has_kernel, free))
         if not parts or (stored < len(parts) - 1 and not isinstance(tensor, Merged)):
             self.open(_Group((tensor,), (tensor.body,)))
             return
-        for part, corner in tensor.parts:
+        for part, corner in parts:
             if part not in free:
                 part = replace(copy(part), origin=tensor.origin)
                 self.traits[part] = _Traits()
@@ -217,7 +257,9 @@ class _Fuser:
             if isinstance(x, Reduce):
                 outer = [s for s in x.symbols if s.serial or s in use.group.targets[0].axes]
                 operand = use.operand or isinstance(x, Product)
-                use = _Use(use.group, _distinct(x, outer) * terms_of(x), operand)
+                weighted = isinstance(x, Product) and any(map(reads_only_constants, x.factors))
+                count = _distinct(x, outer) * terms_of(x)
+                use = _Use(use.group, count, operand, weighted and not use.group.call)
             stack += [(child, use) for child in x.children]
 
 
@@ -237,6 +279,15 @@ def _distinct(x: Value, axes: Iterable[Symbol]) -> int:
     dims = [dim for part in scalar.walk(x) for dim in part.dims]
     parts, digits = split_digits(list(axes), dims)
     return algebra.high(volume(substitute(x, digits).symbols.intersection(parts)))
+
+
+def _sums_over(load: Load, axis: int) -> bool:
+    """Whether a loop runs along that axis of the load, and along no other."""
+    loop = algebra.only_atom(load.index[axis])
+    others = algebra.symbols(*replaced(load.index, axis))
+    return (
+        isinstance(loop, Symbol) and bool(loop.serial) and not load.children and loop not in others
+    )
 
 
 def _is_window(body: Value) -> bool:

@@ -32,15 +32,16 @@ class Copy:
     piece: int = 16  # the bytes that a thread copies at a time
     along_k: bool = True  # else neighbours in memory belong to neighbouring lines of the tile
     asynchronous: bool = True  # else it passes through registers, and a thread waits for it
+    choices: int = 0  # the further tensors that it may come from, each with an address of its own
 
     @property
     def registers(self) -> int:
         """Whole asynchronous copies with no test for padding need none to speak of."""
-        return 0 if self == Copy(self.dram_bytes) else 64
+        return 16 * self.choices if self == Copy(self.dram_bytes, choices=self.choices) else 64
 
     def counts(self, vectors: float, indexing: float = 0) -> Counts:
         """`indexing` is the kernel's own instructions to find a vector."""
-        instructions = vectors * (self.instructions + indexing) / 32
+        instructions = vectors * (self.instructions + ADDRESS * self.choices + indexing) / 32
         return Counts(instructions, vectors * self.l2_bytes, vectors * (1 + self.lines) / 8)
 
 
@@ -57,8 +58,7 @@ def copy_of(x: Value, along: Axes, others: Axes, dtype: DType, layouts: Layouts)
     if is_ready and (run := min(runs)) >= max(4 // size, 2):
         if read[1:]:  # the tests that choose among them are no tests for padding
             accesses = [ADDRESS + GUARD * any(y.guard.symbols for y in copied(x))]
-        each = accesses[0] + ADDRESS * (len(read) - 1)
-        return Copy(moved, vector // run * each, piece=run * size)
+        return Copy(moved, vector // run * accesses[0], piece=run * size, choices=len(read) - 1)
     # A load that is the same for a whole vector, as the scale of a block of weights is, comes once.
     last = [axis for axis in along[-1:] if axis.extent % vector == 0]
     same = (bool(last) and load.symbols.isdisjoint(last) for load in read)
