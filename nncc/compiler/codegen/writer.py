@@ -36,6 +36,7 @@ from nncc.compiler.codegen.syntax import (
 )
 from nncc.compiler.ir import algebra, scalar
 from nncc.compiler.ir.algebra import Atom, Call, Dim, Symbol
+from nncc.compiler.ir.copies import Source, copied
 from nncc.compiler.ir.numerics import identity
 from nncc.compiler.ir.program.launch import Function, Shared
 from nncc.compiler.ir.program.storage import Layouts
@@ -166,23 +167,28 @@ class _Writer:
     def give(self) -> None:
         x, element, dtype = self.function.value, self.function.element, self.function.dtype
         assert dtype is not None
-        fill = fill_of(x) if self.function.copies else scalar.literal(0, x.dtype)
-        load, guard = _guarded(x, fill)
-        if (
-            load is None
-            or self.layouts[load.tensor].dtype != dtype
-            or not self.is_vector(load, element)
-            or element in guard.symbols
-        ):
+        fill, sources = fill_of(x), copied(x)
+        is_ready = all(
+            self.layouts[y.load.tensor].dtype == dtype
+            and self.is_vector(y.load, element)
+            and element not in y.guard.symbols | y.test.symbols
+            for y in sources
+        )
+        if not sources or not is_ready or not (self.function.copies or scalar.is_number(fill, 0)):
             self.line(f"return {self.vector(x, element, dtype)};")
-        elif self.function.copies:
-            inside, offset = self.value(guard, named=True), self.dim(self.start(load, element))
-            offset = offset if inside == "true" else f"({inside} ? {offset} : 0)"
-            source = f"Source{{{self.signature.pointer(load.tensor)} + {offset}, {inside}}}"
-            zeros = scalar.is_number(fill, 0)
-            self.line(f"return {source if zeros else f'Padded{{{source}, {self.value(fill)}}}'};")
-        else:
-            self.line(f"return {self.vector_load(load, element, guard)};")
+            return
+        results = [(self.value(y.test), self.copy(y, element, fill)) for y in sources]
+        for test, result in results:
+            self.line(f"{f'if ({_bare(test)}) ' * (test != 'true')}return {result};")
+
+    def copy(self, source: Source, element: ElementIndex, fill: Value) -> str:
+        load, guard = source.load, source.guard
+        if not self.function.copies:
+            return self.vector_load(load, element, guard)
+        inside, offset = self.value(guard, named=True), self.dim(self.start(load, element))
+        offset = offset if inside == "true" else f"({inside} ? {offset} : 0)"
+        text = f"Source{{{self.signature.pointer(load.tensor)} + {offset}, {inside}}}"
+        return text if scalar.is_number(fill, 0) else f"Padded{{{text}, {self.value(fill)}}}"
 
     def store(self, target: Load) -> None:
         x, element, loop = self.function.value, self.function.element, self.function.loop
@@ -423,13 +429,13 @@ def _requantised(x: Value) -> Value | None:
     return level if handed else None
 
 
-def _guarded(x: Value, fill: Value | None = None) -> tuple[Load | None, Value]:
-    """`x` as a load that gives zero, or the `fill`, unless a test holds, if it is one."""
+def _guarded(x: Value) -> tuple[Load | None, Value]:
+    """`x` as a load that gives zero unless a test holds, if it is one."""
     match x:
         case Load():
             return x, x.inside
         case Apply(_, "where", (Test() as test, Load() as load, other)):
-            if other is (scalar.literal(0, x.dtype) if fill is None else fill):
+            if other is scalar.literal(0, x.dtype):
                 return load, test & load.inside
     return None, x
 
