@@ -5,61 +5,70 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from math import inf
 
 from nncc.compiler.ir.algebra import Shape
 from nncc.compiler.ir.program.choices import Choice, Configuration, TuningKey
 from nncc.compiler.ir.program.launch import Launch
-from nncc.compiler.ir.program.selection import Rankings, Selection
+from nncc.compiler.ir.program.selection import Rankings, Selection, Variant
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.kernels.common.candidate import Candidate, Context, Declined, Offers
-from nncc.compiler.kernels.common.cost import LAUNCH_TIME
+from nncc.compiler.kernels.common.cost import LAUNCH_TIME, Time
 from nncc.compiler.kernels.common.tuning import Tuning, describes
 from nncc.compiler.kernels.families import FAMILIES
 
-Block = tuple[int, int]  # the threads of a block, and the blocks of a cluster
+MOST_SLOWDOWN = 3  # of a candidate by itself, if it is to be tried in a shared launch
 
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """All the ways to run the same stages.
-
-    Where a method takes `shared`, a candidate with such a block could join an existing launch.
-    """
+    """All the ways to run the same stages."""
 
     stages: tuple[Stage, ...]
     offered: Sequence[Candidate]
     measured: frozenset[Choice]  # those of their choices that the tuning file names
     guard: Shape  # of the branch that the stages belong to
     declined: Sequence[str] = ()  # why some families offered nothing
-    _best: dict[Block | None, Candidate] = field(default_factory=dict)
     _built: dict[Candidate, tuple[Launch, ...]] = field(default_factory=dict)
-    _selected: dict[Block | None, Selection] = field(default_factory=dict)
 
-    def best(self, shared: Block | None = None) -> Candidate:
+    def best(self) -> Candidate:
         """The one that a flag demands, or else that was measured, or else the cheapest."""
-        if shared not in self._best:
-            self._best[shared] = self._ranked_first(shared)
-        return self._best[shared]
+        return self._cheapest
 
-    def _ranked_first(self, shared: Block | None) -> Candidate:
+    @cached_property
+    def _cheapest(self) -> Candidate:
+        return min(self._allowed, key=lambda x: x.cost)
+
+    @cached_property
+    def _allowed(self) -> list[Candidate]:
+        """Those that agree best with the flags and the tuning file."""
         tuned = {choice.key for choice in self.measured}
 
-        def rank(x: Candidate) -> tuple[bool, int, bool, float]:
+        def rank(x: Candidate) -> tuple[bool, int, bool]:
             agrees = [c in self.measured for c in x.choices if c.key in tuned] if tuned else []
-            return not x.demanded_by, agrees.count(False), not any(agrees), _cost(x, shared)
+            return not x.demanded_by, agrees.count(False), not any(agrees)
 
-        return min(self.offered, key=rank)
+        first = min(ranks := [*map(rank, self.offered)])
+        return [x for x, own in zip(self.offered, ranks, strict=True) if own == first]
 
-    def select(self, shared: Block | None = None) -> Selection:
-        if shared not in self._selected:
-            self._selected[shared] = Selection(
-                self.stages,
-                self._launches(self.best(shared)),
-                self._rankings(shared),
-                beside=lambda launch: self.select((launch.threads, launch.cluster)),
-            )
-        return self._selected[shared]
+    def select(self) -> Selection:
+        best = self.best()
+        return Selection(self.stages, self._launches(best), self._rankings(), self._variants)
+
+    def _variants(self) -> list[Variant]:
+        """There are none unless the best is one of them."""
+        best = self.best()
+        found = {
+            x: Variant((x.cost.usage,), partial(self._select_to_share, x))
+            for x in self._allowed
+            if x.block and isinstance(x.cost, Time) and x.takes_prologue == best.takes_prologue
+            if x.cost <= MOST_SLOWDOWN * best.cost
+        }
+        return [*found.values()] if best in found else []
+
+    def _select_to_share(self, chosen: Candidate) -> Selection:
+        return Selection(self.stages, self._launches(chosen), self._rankings(chosen))
 
     def _launches(self, best: Candidate) -> tuple[Launch, ...]:
         """Each candidate is built at most once, because building packs its weights."""
@@ -85,11 +94,11 @@ class Candidates:
             return "measured by nncc tune"
         return "estimated " + ", ".join(f"{name} {cost:.1f} us" for name, cost in costs.items())
 
-    def _rankings(self, shared: Block | None) -> Rankings:
+    def _rankings(self, sharing: Candidate | None = None) -> Rankings:
         """The configurations of each tuning key that has several, by their estimated costs."""
         found: dict[TuningKey, dict[Configuration, None]] = defaultdict(dict)
         demanded = [x for x in self.offered if x.demanded_by]
-        for candidate in sorted(demanded or self.offered, key=lambda x: _cost(x, shared)):
+        for candidate in sorted(demanded or self.offered, key=partial(_rank, sharing)):
             for choice in candidate.choices:
                 found[choice.key][choice.configuration] = None
         return {key: tuple(ranked) for key, ranked in found.items() if len(ranked) > 1}
@@ -127,8 +136,9 @@ def _method(candidate: Candidate) -> str:
     return str(first.configuration) if first.key.about == "method" else candidate.method
 
 
-def _cost(candidate: Candidate, shared: Block | None) -> float:
-    return candidate.cost - LAUNCH_TIME * (shared is not None and candidate.block == shared)
+def _rank(sharing: Candidate | None, x: Candidate) -> tuple[bool, float]:
+    """One that shares a launch comes first. Others with its block could save that launch too."""
+    return x is not sharing, x.cost - LAUNCH_TIME * bool(sharing and x.block == sharing.block)
 
 
 def _unfused(alone: Sequence[Candidates], choice: Choice) -> Candidate:

@@ -1,52 +1,54 @@
-"""Horizontal fusion: small independent layers, such as Q, K and V, share one launch."""
+"""Horizontal fusion: short independent layers, such as Q, K and V, share one launch.
 
-from collections import deque
-from collections.abc import Iterator
-from dataclasses import replace
+They do so if the cost model finds that launch cheaper than theirs. Their tiles are then chosen
+again, since what suits a layer that has the whole GPU may not suit one that has a part of it.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from math import ceil
+from typing import cast
 
 from nncc.compiler.ir.algebra import ceil_div, high
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.launch import Launch
-from nncc.compiler.ir.program.selection import Selection
+from nncc.compiler.ir.program.selection import Selection, Variant
+from nncc.compiler.kernels.common.cost import LAUNCH_TIME, Resources, stays_in_cache, together
 from nncc.compiler.kernels.common.target import Target
 from nncc.compiler.schedule.deferred import deferrable
 from nncc.compiler.schedule.merging import merged
 
 LOOKAHEAD = 12  # how far a layer may move forward, which keeps its result alive for longer
-MOST_FUNCTORS = 4
+MOST_FUNCTORS = 8
 FEW_BLOCKS = 32  # even on a small GPU, so many take about as long as starting a launch
+SHORT = 16 * LAUNCH_TIME  # a longer launch has less to gain than the cost model's error
+# A layer keeps a few tiles for each block size: the best if it has all, half or a quarter of a GPU.
+KEPT, SHARERS = 2, (1, 2, 4)
+BEAM_WIDTH = 12  # the combinations of tiles that are kept as layers join
+
+Block = tuple[int, int]  # the threads of a block, and the blocks of a cluster
 
 
 def fuse_horizontally(program: Program, target: Target) -> Program:
     """Deferred weight gradients go last, as they are: the next pass places and merges them."""
-
-    def can_share(x: Selection) -> bool:
-        sized_by_data = any(map(program.counts_of_outputs, x.stages))
-        if sized_by_data or len(x.launches) != 1 or not _has_space(launch := x.launches[0]):
-            return False
-        # Off the tensor cores, all the launches of a decoder are short, whatever their grids.
-        return _is_small(launch, target) or (bool(program.caches) and launch.mma is None)
-
-    deferred = deferrable(program)
+    deferred, planner = deferrable(program), _Planner(program, target)
     waiting, fused = deque(x for x in program.selections if x not in deferred), []
     while waiting:
-        current = waiting.popleft()
-        for other in list(_independent(current, waiting, program)):
-            if not can_share(current):
-                break
-            joining = other.beside(host := current.launches[0])
-            if can_share(joining) and (both := _fused(host, joining.launches[0], target)):
-                stages, rankings = current.stages + other.stages, joining.rankings
-                current = replace(
-                    current,
-                    stages=stages,
-                    launches=(both,),
-                    rankings={**current.rankings, **rankings},
-                )
-                waiting.remove(other)
-        fused.append(current)
+        group = [first := waiting.popleft()]
+        variants = list[Variant]()
+        if planner.can_share(first):
+            time = planner.time_alone(first)
+            for other in filter(planner.can_share, list(_independent(first, waiting, program))):
+                found = planner.cheapest([*group, other])
+                if found and found[0] < time + planner.time_alone(other):
+                    time, variants = found
+                    group.append(other)
+                    waiting.remove(other)
+        fused.append(_sharing([x.select() for x in variants], target) if variants else first)
     return program.selecting([*fused, *(x for x in program.selections if x in deferred)])
 
 
@@ -61,35 +63,129 @@ def _independent(
         pending.update(selection.stages)
 
 
-def _has_space(launch: Launch) -> bool:
-    return launch.fuses_horizontally and len(launch.functors) < MOST_FUNCTORS
+@dataclass(frozen=True)
+class _Planner:
+    program: Program
+    target: Target
+    _variants: dict[Selection, dict[Block, list[Variant]]] = field(default_factory=dict)
+
+    def can_share(self, x: Selection) -> bool:
+        if any(map(self.program.counts_of_outputs, x.stages)) or len(x.launches) != 1:
+            return False
+        [launch], processors = x.launches, self.target.processors
+        if not launch.fuses_horizontally or not all(y.usage for y in launch.functors):
+            return False
+        blocks = high(launch.blocks)
+        if (
+            blocks <= max(2 * processors, FEW_BLOCKS)
+            or blocks * launch.threads <= 1024 * processors
+        ):
+            return True  # it leaves part of the GPU idle
+        # Off the tensor cores, all the launches of a decoder are short, whatever their grids.
+        return self.time_alone(x) <= SHORT if launch.mma else bool(self.program.caches)
+
+    def time_alone(self, x: Selection) -> float:
+        return together(_usages(x.launches[0]), self.target).time(self.target)
+
+    def cheapest(self, group: Sequence[Selection]) -> tuple[float, list[Variant]] | None:
+        """The time of one launch for them all, and the variant that each then takes."""
+        launches = [x.launches[0] for x in group]
+        if len({x.when for x in launches}) > 1:
+            return None
+        if sum(len(x.functors) for x in launches) > MOST_FUNCTORS:
+            return None
+        fixed = [self.variants(x) for x in group if _has_fixed_block(x.launches[0])]
+        blocks = [x for x in fixed[0] if all(x in y for y in fixed)] if fixed else []
+        found = (self._tiles(group, x) for x in (blocks if fixed else [(launches[0].threads, 1)]))
+        return min(filter(None, found), key=lambda x: x[0], default=None)
+
+    def _tiles(
+        self, group: Sequence[Selection], block: Block
+    ) -> tuple[float, list[Variant]] | None:
+        """A beam search, which changes the variant of one layer after another."""
+        options = [self._with_block(x, block) for x in group]
+        if not all(options):
+            return None
+        saved, times = self._bytes_read_again(group), dict[tuple[Variant, ...], float]()
+
+        def time(variants: tuple[Variant, ...]) -> float:
+            if variants not in times:
+                usages = [cast(Resources, y) for x in variants for y in x.usages]
+                times[variants] = together(usages, self.target, saved).time(self.target)
+            return times[variants]
+
+        # Layers of one shape often do best with one tile, which no single step may lead to.
+        ranks = range(max(map(len, options)))
+        beam = [tuple(x[min(rank, len(x) - 1)] for x in options) for rank in ranks]
+        for n, variants in enumerate(options):
+            changed = ((*x[:n], variant, *x[n + 1 :]) for x in beam for variant in variants)
+            beam = sorted(dict.fromkeys(changed), key=time)[:BEAM_WIDTH]
+        return time(beam[0]), [*beam[0]]
+
+    def _with_block(self, x: Selection, block: Block) -> list[Variant]:
+        if _has_fixed_block(launch := x.launches[0]):
+            return self.variants(x)[block]
+        resized = tuple(_resized(usage, block[0]) for usage in _usages(launch))
+        return [Variant(resized, lambda: x)] if block[1] == launch.cluster else []
+
+    def variants(self, x: Selection) -> dict[Block, list[Variant]]:
+        """Those worth trying, for each size of block."""
+        if x not in self._variants:
+            offered = defaultdict[Block, list[Variant]](list)
+            for variant in x.variants() or [Variant((*_usages(x.launches[0]),), lambda: x)]:
+                usage = cast(Resources, variant.usages[0])
+                offered[usage.threads, usage.cluster].append(variant)
+            self._variants[x] = {block: self._best(found) for block, found in offered.items()}
+        return self._variants[x]
+
+    def _best(self, variants: Sequence[Variant]) -> list[Variant]:
+        def time(variant: Variant, copies: int) -> float:
+            x = cast(Resources, variant.usages[0])
+            repeated = replace(x, blocks=copies * x.blocks, dram_bytes=copies * x.dram_bytes)
+            return repeated.time(self.target)
+
+        ranked = (sorted(variants, key=lambda x: time(x, n))[:KEPT] for n in SHARERS)
+        return [*dict.fromkeys(x for best in ranked for x in best)]
+
+    def _bytes_read_again(self, group: Sequence[Selection]) -> int:
+        """Those of inputs that several layers read, and that the L2 cache holds meanwhile."""
+        readers = Counter(y for x in group for y in {*x.stages[0].sources})
+        sizes = ((self.program.layouts.bytes(x), n - 1) for x, n in readers.items() if n > 1)
+        return sum(size * again for size, again in sizes if stays_in_cache(size, self.target))
 
 
-def _is_small(launch: Launch, target: Target) -> bool:
-    """Whether it leaves part of the GPU idle."""
-    few_blocks = high(launch.blocks) <= max(2 * target.processors, FEW_BLOCKS)
-    few_threads = high(launch.blocks) * launch.threads <= 1024 * target.processors
-    return few_blocks or few_threads
+def _usages(launch: Launch) -> list[Resources]:
+    return [cast(Resources, functor.usage) for functor in launch.functors]
 
 
-def _fused(a: Launch, b: Launch, target: Target) -> Launch | None:
-    """None if they need blocks of different sizes, or would take more waves together than apart.
+def _has_fixed_block(launch: Launch) -> bool:
+    return any(functor.threads is None for functor in launch.functors)
 
-    That can happen because every block gets as much shared memory as the larger of them needs.
-    """
-    fixed = [x for x in (a, b) if any(functor.threads is None for functor in x.functors)]
-    if (a.cluster, a.when) != (b.cluster, b.when) or len({x.threads for x in fixed}) > 1:
-        return None
-    like = (fixed or [a])[0]
+
+def _resized(usage: Resources, threads: int) -> Resources:
+    """The same work in blocks of another size."""
+    blocks, old = ceil(usage.blocks * usage.threads / threads), usage.counts
+    counts = old._make(x * threads / usage.threads for x in old)
+    counts = counts._replace(dependent_loads=old.dependent_loads, registers=old.registers)
+    return replace(usage, blocks=blocks, threads=threads, counts=counts)
+
+
+def _sharing(group: Sequence[Selection], target: Target) -> Selection:
+    """The longest blocks start first, so that short ones fill the gaps at the end."""
+    launches = [x.launches[0] for x in group]
+    like = next(filter(_has_fixed_block, launches), launches[0])
+    ordered = sorted(launches, key=lambda x: -max(y.block_cycles for y in _usages(x)))
     blocks = [
         count if functor.threads is None else ceil_div(functor.threads, like.threads)
-        for x in (a, b)
+        for x in ordered
         for functor, count in zip(x.functors, x.shares or [x.blocks], strict=True)
     ]
-    both = merged([a, b], like, blocks)
-    return both if _waves(both, target) <= _waves(a, target) + _waves(b, target) else None
-
-
-def _waves(launch: Launch, target: Target) -> int:
-    held = target.resident_blocks(launch.threads, launch.shared_bytes)
-    return ceil(high(launch.blocks) / (held * target.processors))
+    launch = merged(ordered, like, blocks)
+    used = together([_resized(y, like.threads) for y in _usages(launch)], target)
+    launch = replace(
+        launch,
+        nodes=tuple(dict.fromkeys(node for x in launches for node in x.nodes)),
+        resident_blocks=max(launch.resident_blocks, used.resident_blocks(target)),
+    )
+    rankings = {key: ranked for x in group for key, ranked in x.rankings.items()}
+    return Selection(tuple(stage for x in group for stage in x.stages), (launch,), rankings)

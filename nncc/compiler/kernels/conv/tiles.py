@@ -31,7 +31,7 @@ from nncc.compiler.kernels.common.formulas import arithmetic, bytes_read, roundi
 from nncc.compiler.kernels.common.functors import elements, parameter
 from nncc.compiler.kernels.common.mma import Mma
 from nncc.compiler.kernels.common.target import Target
-from nncc.compiler.kernels.common.tile import SplitK, Tile
+from nncc.compiler.kernels.common.tile import SplitK, Tile, round_up
 from nncc.compiler.kernels.common.window import WindowAxis
 from nncc.compiler.kernels.conv.convolution import Convolution
 
@@ -39,6 +39,8 @@ SAMPLE = 16  # of a thread's pieces of one pixel; any others are taken to be lik
 WARP_HEIGHTS, WARP_N = (2, 4, 6, 8, 10, 14), (16, 32, 64)
 # Down the rectangle, across it, along N and along K.
 WARPS = [x for x in product(*[(1, 2, 4)] * 3, (1, 2, 4, 8)) if prod(x) in (2, 4, 8)]
+# For filters that no power of two divides well, as 80 or 96: warps that take them all, side by side.
+ODD_WARPS = [x for x in product((1, 2, 4), (1, 2), (3, 5), (1, 2)) if prod(x) <= 12]
 LONGEST_ROUND = 2048  # mmas in the unrolled loop, which should stay in the instruction cache
 MOST_REGISTERS = 208  # by an estimate, so this leaves ptxas some to spare
 # Instructions: of a warp before it copies, and around each round; to find a pixel and test it for
@@ -176,7 +178,11 @@ def _tiles(problem: Problem) -> Iterator[Tile]:
     k = 2 * steps * problem.mma.vector
     variant = ("fold", problem.fold), ("phases", problem.phases)
     most = max(2 * problem.height - 1, 4), max(2 * problem.width - 1, 8), max(2 * problem.n - 1, 16)
-    for rows, warp_n, (down, across, along_n, along_k) in product(WARP_HEIGHTS, WARP_N, WARPS):
+    odd = (
+        (n, x) for n, x in product(WARP_N, ODD_WARPS) if round_up(problem.n, 16) % (n * x[2]) == 0
+    )
+    shapes = [*product(WARP_N, WARPS), *odd]
+    for rows, (warp_n, (down, across, along_n, along_k)) in product(WARP_HEIGHTS, shapes):
         height, width, n = rows * down, 8 * across, warp_n * along_n
         sides = zip((*stored(problem, height, width), n), most, strict=True)
         filled = all(0 < side <= longest for side, longest in sides)
