@@ -54,18 +54,17 @@ class Candidates:
 
     def select(self) -> Selection:
         best = self.best()
-        return Selection(self.stages, self._launches(best), self._rankings(), self._variants)
+        launches = self._launches(best)
+        return Selection(self.stages, launches, self._rankings(), best.cost, self._variants)
 
     def _variants(self) -> list[Variant]:
-        """There are none unless the best is one of them."""
         best = self.best()
-        found = {
-            x: Variant((x.cost.usage,), partial(self._select_to_share, x))
+        return [
+            Variant((x.cost.usage,), partial(self._select_to_share, x))
             for x in self._allowed
             if x.block and isinstance(x.cost, Time) and x.takes_prologue == best.takes_prologue
             if x.cost <= MOST_SLOWDOWN * best.cost
-        }
-        return [*found.values()] if best in found else []
+        ]
 
     def _select_to_share(self, chosen: Candidate) -> Selection:
         return Selection(self.stages, self._launches(chosen), self._rankings(chosen))

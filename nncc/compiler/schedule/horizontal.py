@@ -70,33 +70,31 @@ class _Planner:
     _variants: dict[Selection, dict[Block, list[Variant]]] = field(default_factory=dict)
 
     def can_share(self, x: Selection) -> bool:
-        if any(map(self.program.counts_of_outputs, x.stages)) or len(x.launches) != 1:
+        if any(map(self.program.counts_of_outputs, x.stages)):
             return False
-        [launch], processors = x.launches, self.target.processors
-        if not launch.fuses_horizontally or not all(y.usage for y in launch.functors):
-            return False
-        blocks = high(launch.blocks)
-        if (
-            blocks <= max(2 * processors, FEW_BLOCKS)
-            or blocks * launch.threads <= 1024 * processors
-        ):
-            return True  # it leaves part of the GPU idle
+        if not (launch := _shareable(x)):  # but another kernel for its stages may be
+            return x.cost <= SHORT and bool(self.variants(x))
+        blocks, processors = high(launch.blocks), self.target.processors
+        if blocks <= max(2 * processors, FEW_BLOCKS):
+            return True
+        if blocks * launch.threads <= 1024 * processors:
+            return True
         # Off the tensor cores, all the launches of a decoder are short, whatever their grids.
-        return self.time_alone(x) <= SHORT if launch.mma else bool(self.program.caches)
+        return x.cost <= SHORT if launch.mma else bool(self.program.caches)
 
     def time_alone(self, x: Selection) -> float:
-        return together(_usages(x.launches[0]), self.target).time(self.target)
+        launch = _shareable(x)
+        return together(_usages(launch), self.target).time(self.target) if launch else x.cost
 
     def cheapest(self, group: Sequence[Selection]) -> tuple[float, list[Variant]] | None:
         """The time of one launch for them all, and the variant that each then takes."""
-        launches = [x.launches[0] for x in group]
-        if len({x.when for x in launches}) > 1:
+        if len({x.launches[0].when for x in group}) > 1:
             return None
-        if sum(len(x.functors) for x in launches) > MOST_FUNCTORS:
+        if sum(len(x.launches[0].shares) or 1 for x in group) > MOST_FUNCTORS:
             return None
-        fixed = [self.variants(x) for x in group if _has_fixed_block(x.launches[0])]
-        blocks = [x for x in fixed[0] if all(x in y for y in fixed)] if fixed else []
-        found = (self._tiles(group, x) for x in (blocks if fixed else [(launches[0].threads, 1)]))
+        fixed = [x for x in group if not _takes_any_block(x)]
+        blocks = [*self.variants(fixed[0])] if fixed else [(group[0].launches[0].threads, 1)]
+        found = (self._tiles(group, block) for block in blocks)
         return min(filter(None, found), key=lambda x: x[0], default=None)
 
     def _tiles(
@@ -123,18 +121,22 @@ class _Planner:
         return time(beam[0]), [*beam[0]]
 
     def _with_block(self, x: Selection, block: Block) -> list[Variant]:
-        if _has_fixed_block(launch := x.launches[0]):
-            return self.variants(x)[block]
-        resized = tuple(_resized(usage, block[0]) for usage in _usages(launch))
-        return [Variant(resized, lambda: x)] if block[1] == launch.cluster else []
+        found = self.variants(x).get(block, [])
+        if not _takes_any_block(x) or block[1] > 1:
+            return found
+        resized = tuple(_resized(usage, block[0]) for usage in _usages(x.launches[0]))
+        return [Variant(resized, lambda: x), *found]
 
     def variants(self, x: Selection) -> dict[Block, list[Variant]]:
         """Those worth trying, for each size of block."""
         if x not in self._variants:
-            offered = defaultdict[Block, list[Variant]](list)
-            for variant in x.variants() or [Variant((*_usages(x.launches[0]),), lambda: x)]:
+            offered, own = defaultdict[Block, list[Variant]](list), list[Variant]()
+            if (launch := _shareable(x)) and _has_fixed_block(launch):
+                own.append(Variant((*_usages(launch),), lambda: x))
+            for variant in (*own, *x.variants()):
                 usage = cast(Resources, variant.usages[0])
-                offered[usage.threads, usage.cluster].append(variant)
+                if variant in own or all(variant.usages != y.usages for y in own):
+                    offered[usage.threads, usage.cluster].append(variant)
             self._variants[x] = {block: self._best(found) for block, found in offered.items()}
         return self._variants[x]
 
@@ -156,6 +158,17 @@ class _Planner:
 
 def _usages(launch: Launch) -> list[Resources]:
     return [cast(Resources, functor.usage) for functor in launch.functors]
+
+
+def _shareable(x: Selection) -> Launch | None:
+    launch, *more = x.launches
+    is_modelled = all(functor.usage for functor in launch.functors)
+    return launch if launch.fuses_horizontally and is_modelled and not more else None
+
+
+def _takes_any_block(x: Selection) -> bool:
+    launch = _shareable(x)
+    return launch is not None and not _has_fixed_block(launch)
 
 
 def _has_fixed_block(launch: Launch) -> bool:

@@ -17,6 +17,7 @@ class Selection:
     stages: tuple[Stage, ...]
     launches: tuple[Launch, ...]
     rankings: Rankings  # of the configurations that `nncc tune` could try
+    cost: float = 0  # estimated, in microseconds
     variants: Callable[[], Sequence[Variant]] = tuple  # those that could share a launch
 
 

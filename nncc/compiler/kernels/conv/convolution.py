@@ -17,8 +17,10 @@ from nncc.compiler.ir.scalar import ElementIndex, Value
 from nncc.compiler.ir.tensor import Load
 from nncc.compiler.kernels.common.functors import elements, flat_vectors, parameter, vector_width
 from nncc.compiler.kernels.common.mma import Mma
-from nncc.compiler.kernels.conv.filter import Filter, folded, packed, phased
+from nncc.compiler.kernels.conv.filter import Filter, folded, packed, phased, unrolled
 from nncc.compiler.kernels.conv.layers import Layers
+
+LONGEST_ROW = 4  # in vectors, of a window that is unrolled: one thread gathers all its elements
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,11 @@ class Convolution:
         """Of 16 bytes in a pixel. An odd number makes one long round, so a large one is padded."""
         count = ceil(high(volume(self.window.channels)) / self.mma.vector)
         return count + count % 2 * (count > 3)
+
+    @property
+    def steps(self) -> int:
+        """Along K, for one row of the window. Each takes two vectors."""
+        return ceil(self.window.x.taps * self.vectors / 2)
 
     def pixel(self, element: ElementIndex, k: Dim | None = None) -> Value:
         """The k-th piece of a pixel. Padding fills its last vector."""
@@ -96,7 +103,7 @@ def _widest(width: int, works: Callable[[ElementIndex], bool]) -> ElementIndex:
 
 
 def arrangements(layers: Layers) -> Iterator[Convolution]:
-    """As it is, by phases, and folded if filters or channels are few. Few channels are packed."""
+    """As it is, by phases, folded if filters are few, and packed or unrolled if channels are."""
 
     def arranged(window: Filter, fold: int) -> Convolution:
         """With its channels and its outputs in the order of memory."""
@@ -110,7 +117,8 @@ def arrangements(layers: Layers) -> Iterator[Convolution]:
     filters, dense = high(volume(window.n)), window.x.dilation == 1
     if by_phases := phased(window):
         yield arranged(by_phases, 1)
-    for fold in (1, 2, 4, 8) if dense and not layers.pool else (1,):
+    folds = sorted({1, 2, 4, 8, 16 // filters if 2 < filters < 8 else 1})
+    for fold in folds if dense and not layers.pool else (1,):
         if fold > 1 and fold * filters > (256 if thin else 32):
             break
         wide = folded(window, fold) if fold > 1 else window
@@ -119,5 +127,9 @@ def arrangements(layers: Layers) -> Iterator[Convolution]:
             found = min(ways, key=lambda way: (way.window.x.taps, -way.piece.high))
         else:
             found = arranged(wide, fold)
-        if not layers.pool or found.output_width > 1:  # a pool compares its values in pairs
-            yield found
+        if layers.pool and found.output_width == 1:  # a pool compares its values in pairs
+            continue
+        yield found
+        if thin and fold <= 2 and wide.x.taps > 1:
+            row = arranged(unrolled(wide), fold)
+            yield from [row] * (row.steps < found.steps and row.vectors <= LONGEST_ROW)

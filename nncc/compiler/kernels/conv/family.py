@@ -46,8 +46,8 @@ def candidates(stage: Stage, context: Context) -> Offers:
         method = method_choice(key if stages[1:] else layers.gemm.key, "conv")
         apart = method_choice(key, "apart") if stages[1:] else None
         for found in arrangements(layers):
-            problem, before = problem_of(found), first.cost if first else 0
-            tiles = ((tile, cost + before) for tile, cost in timed(problem, context.target))
+            tiles = timed(problem := problem_of(found), context.target)
+            tiles = [(tile, cost + first.cost) for tile, cost in tiles] if first else tiles
             build, more = partial(_launches, found, problem), {"block": None} if first else {}
             yield from offers("conv", stages, method, key, tiles, build, apart=apart, **more)
 
@@ -88,7 +88,9 @@ def _launches(convolution: Convolution, problem: Problem, tile: Tile) -> list[La
     grid = places * ceil(problem.n / tile.n), 2 * min(map(_products, (layers.window, window)))
     used = usage(problem, tile, gemm.context.target)
     first = layers.statistics.build() if layers.statistics else []
-    return [*first, launch_of("conv", functor, layers.stages, used, *grid, tile)]
+    held = used.resident_blocks(gemm.context.target)
+    launch = launch_of("conv", functor, layers.stages, used, *grid, tile, resident_blocks=held)
+    return [*first, launch]
 
 
 def _products(window: Filter) -> int:

@@ -105,6 +105,14 @@ def packed(window: Filter, shift: int) -> Filter:
     )
 
 
+def unrolled(window: Filter) -> Filter:
+    """Fills K when channels are few and taps many: a whole row of the window becomes one pixel."""
+    old, new = window.x, window_axis(window.x.position)
+    place = new.coordinate.dim * old.stride + old.tap.dim * old.dilation
+    pixel = substitute(window.pixel, {old.coordinate: place})
+    return replace(window, x=new, channels=(old.tap, *window.channels), pixel=pixel)
+
+
 def _at_tap(window: Filter, place: Dim) -> Filter:
     """With the weights of the horizontal tap at `place`, and zeros where there is no such tap."""
     tap = window.x.tap

@@ -123,7 +123,7 @@ def _input(convolution: Convolution) -> Copy:
     read = [load for load in loads(*pieces) if window.x.coordinate in load.symbols]
     requests = sum(1 if convolution.is_contiguous(x, piece) else piece.high + 1 for x in read)
     stored = [layouts[load.tensor].dtype for load in loads(pieces[0]) if load.symbols]
-    ready = stored == [dtype] and is_bare(window.pixel)
+    ready = set(stored) == {dtype} and is_bare(window.pixel)
     each = 0 if ready else sum(arithmetic(x, dtype, layouts) + rounding_cost(dtype) for x in pieces)
     scale = count / len(pieces) / convolution.vectors  # from the sample to one vector
     instructions = scale * group * (requests * ADDRESS + each * (piece.high + 1))
