@@ -44,7 +44,9 @@ def fuse_horizontally(program: Program, target: Target) -> Program:
             time = planner.time_alone(first)
             for other in filter(planner.can_share, list(_independent(first, waiting, program))):
                 found = planner.cheapest([*group, other])
-                if found and found[0] < time + planner.time_alone(other):
+                if not found or found[0] >= time + planner.time_alone(other):
+                    continue
+                if all(_shareable(x.select()) for x in found[1]):
                     time, variants = found
                     group.append(other)
                     waiting.remove(other)

@@ -50,6 +50,22 @@ LAYERS = {
         "y = Conv<pads = [2, 2, 2, 2]>(x, w)",
         ((1, 1, 9, 37), (8, 1, 5, 5), tile_of(8, 2, 64, (2, 1, 1, 1))),
     ),
+    "unrolled_rows": (
+        "c = Conv<pads = [4, 4, 4, 4]>(x, w, b) y = Relu(c)",
+        ((2, 3, 9, 21), (10, 3, 9, 9), tile_of(2, 4, 32, (2, 1, 1, 1)) | {"k": 144}),
+    ),
+    "unrolled_and_strided": (
+        f"y = Conv<{HALVED}, pads = [1, 2, 2, 1]>(x, w)",
+        ((1, 3, 12, 23), (24, 3, 5, 5), tile_of(1, 2, 32, (2, 1, 1, 1)) | {"k": 80}),
+    ),
+    "eighty_filters": (
+        STORED + f"y = Conv<{SAME}>(a, w, b)",
+        ((1, 32, 7, 9), (80, 32, 3, 3), tile_of(1, 4, 16, (1, 1, 5, 2))),
+    ),
+    "folded_by_five": (
+        STORED + "y = Conv<pads = [2, 2, 2, 2]>(a, w)",
+        ((1, 16, 5, 43), (3, 16, 5, 5), tile_of(5, 2, 16, (2, 1, 1, 1))),
+    ),
     "twelve_channels": (
         STORED + f"y = Conv<{SAME}>(a, w)",
         ((1, 12, 7, 19), (16, 12, 3, 3), tile_of(1, 4, 16, (1, 2, 1, 1))),
