@@ -39,7 +39,7 @@ SAMPLE = 16  # of a thread's pieces of one pixel; any others are taken to be lik
 WARP_HEIGHTS, WARP_N = (2, 4, 6, 8, 10, 14), (16, 32, 64)
 # Down the rectangle, across it, along N and along K.
 WARPS = [x for x in product(*[(1, 2, 4)] * 3, (1, 2, 4, 8)) if prod(x) in (2, 4, 8)]
-# For filters that no power of two divides well, as 80 or 96: warps that take them all, side by side.
+# For a number of filters that three or five divides, such as 80 or 96.
 ODD_WARPS = [x for x in product((1, 2, 4), (1, 2), (3, 5), (1, 2)) if prod(x) <= 12]
 LONGEST_ROUND = 2048  # mmas in the unrolled loop, which should stay in the instruction cache
 MOST_REGISTERS = 208  # by an estimate, so this leaves ptxas some to spare
