@@ -17,7 +17,13 @@ from nncc.compiler.ir.algebra import ceil_div, high
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.launch import Launch
 from nncc.compiler.ir.program.selection import Selection, Variant
-from nncc.compiler.kernels.common.cost import LAUNCH_TIME, Resources, stays_in_cache, together
+from nncc.compiler.kernels.common.cost import (
+    LAUNCH_TIME,
+    Counts,
+    Resources,
+    stays_in_cache,
+    together,
+)
 from nncc.compiler.kernels.common.target import Target
 from nncc.compiler.schedule.deferred import deferrable
 from nncc.compiler.schedule.merging import merged
@@ -180,7 +186,7 @@ def _has_fixed_block(launch: Launch) -> bool:
 def _resized(usage: Resources, threads: int) -> Resources:
     """The same work in blocks of another size."""
     blocks, old = ceil(usage.blocks * usage.threads / threads), usage.counts
-    counts = old._make(x * threads / usage.threads for x in old)
+    counts = Counts._make(x * threads / usage.threads for x in old)
     counts = counts._replace(dependent_loads=old.dependent_loads, registers=old.registers)
     return replace(usage, blocks=blocks, threads=threads, counts=counts)
 
