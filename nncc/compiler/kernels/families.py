@@ -11,6 +11,7 @@ from nncc.compiler.kernels.megakernel import family as megakernel
 from nncc.compiler.kernels.pool import family as pool
 from nncc.compiler.kernels.reduce import family as reduce
 from nncc.compiler.kernels.rnn import family as rnn
+from nncc.compiler.kernels.stack import family as stack
 from nncc.compiler.kernels.wgrad import family as wgrad
 from nncc.compiler.kernels.winograd import family as winograd
 
@@ -24,6 +25,7 @@ FAMILIES = (
     Family(depthwise.candidates),
     Family(pool.candidates),
     Family(reduce.candidates),
+    Family(stack.candidates),
     Family(rnn.candidates),
     Family(megakernel.candidates),
     Family(custom.candidates),

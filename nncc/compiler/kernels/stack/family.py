@@ -1,0 +1,96 @@
+"""Offers each stack that is estimated to be quicker than its layers one by one."""
+
+from __future__ import annotations
+
+from functools import partial
+from math import ceil, inf
+
+from nncc.compiler.ir.algebra import at_most, ceil_div, high
+from nncc.compiler.ir.products import volume
+from nncc.compiler.ir.program.launch import Launch
+from nncc.compiler.ir.program.stage import Stage
+from nncc.compiler.kernels.common.candidate import Context, Offers
+from nncc.compiler.kernels.common.copy import copy_of
+from nncc.compiler.kernels.common.formulas import arithmetic, rounding_cost
+from nncc.compiler.kernels.common.functors import vector_width
+from nncc.compiler.kernels.common.launch import launch_of, offers
+from nncc.compiler.kernels.common.tuning import method_choice, tuning_key
+from nncc.compiler.kernels.stack.functor import Steps
+from nncc.compiler.kernels.stack.layers import VECTOR, Layer, shape_of
+from nncc.compiler.kernels.stack.patches import Node, Problem, Work, reaches
+from nncc.compiler.kernels.stack.pattern import Stack, stacks
+from nncc.compiler.kernels.stack.tiles import StackTile, timed
+
+
+def candidates(last: Stage, context: Context) -> Offers:
+    for stack in stacks(last, context):
+        problem = _problem(stack)
+        if not _covers(stack, problem):
+            continue
+        key = tuning_key(
+            kernel="stack",
+            pixels=(problem.images, *problem.nodes[-1].size),
+            channels=tuple(x.channels for x in problem.nodes),
+            windows=tuple(n for x in stack.layers for n in x.window.geometry),
+            stored=tuple(n for n, x in enumerate(problem.nodes) if x.piece),
+            absorbed=stack.absorbed is not None,
+        )
+        alone = sum(context.least.get(stage, inf) for stage in stack.stages)
+        tiles = timed(problem, stack.mma, context.target, alone)
+        fused, apart = method_choice(key, "stack"), method_choice(key, "apart")
+        build = partial(_launches, stack, problem)
+        yield from offers("stack", stack.stages, fused, key, tiles, build, apart=apart)
+
+
+def _problem(stack: Stack) -> Problem:
+    first, layouts = stack.layers[0], stack.context.layouts
+    window, channels = first.window, high(volume(first.window.channels))
+    size = window.y.coordinate.high + 1, window.x.coordinate.high + 1
+    if first.source is not None:
+        shape = shape_of(first.source.tensor, layouts)
+        size = high(shape.y), high(shape.x)
+    nodes = [Node(size, ceil(channels / VECTOR), channels=channels)]
+    nodes += [_node(stack, layer) for layer in stack.layers]
+    source = copy_of(stack.input({}), window.channels, (), stack.mma.a, layouts)
+    others = {y.tensor for x in stack.layers for y in x.others}.difference(stack.patches)
+    moved = sum(map(layouts.bytes, (*others, *(x.target for x in stack.stored))))
+    return Problem(window.bounds[0], tuple(nodes), source, source.dram_bytes + moved)
+
+
+def _node(stack: Stack, layer: Layer) -> Node:
+    channels, residual, dtype = layer.n.high + 1, stack.residual(layer), stack.mma.a
+    read, written = (ceil(n / VECTOR) for n in (high(volume(layer.window.channels)), channels))
+    epilogue = arithmetic(layer.gemm.epilogue, dtype, layer.layouts) if layer.gemm else 0
+    has_residual = residual is not None
+    finishing = epilogue + rounding_cost(dtype), has_residual, len(layer.others) - has_residual
+    return Node(
+        layer.window.bounds[1:],
+        written,
+        Work(layer.kind, *layer.window.axes, read, written, *finishing),
+        stack.source(layer),
+        layer.pads,
+        None if residual is None else stack.patches[residual.tensor],
+        vector_width(channels, VECTOR) * (layer in stack.stored),
+        channels,
+    )
+
+
+def _covers(stack: Stack, problem: Problem) -> bool:
+    """Whether the tiles reach every pixel of each tensor that is stored, at any size."""
+    for axis, name in enumerate(("height", "width")):
+        if not (found := reaches(problem.nodes, axis, problem.nodes[-1].size[axis])):
+            return False
+        last = stack.layers[-1].window.sizes[name]
+        for layer, reach in zip(stack.layers, found[1:], strict=True):
+            if layer in stack.stored and not at_most(layer.window.sizes[name], reach.scale * last):
+                return False
+    return True
+
+
+def _launches(stack: Stack, problem: Problem, tile: StackTile) -> list[Launch]:
+    functor, window = Steps(stack, problem, tile).functor(), stack.layers[-1].window
+    height, width = window.sizes.values()
+    tiles = ceil_div(height, tile.m // tile.width) * ceil_div(width, tile.width)
+    grid = volume(window.images) * tiles, sum(x.gemm.operations for x in stack.layers if x.gemm)
+    targets = tuple(x.target for x in stack.stored)
+    return [launch_of("stack", functor, stack.stages, tile.usage, *grid, tile, targets=targets)]

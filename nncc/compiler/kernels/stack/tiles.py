@@ -1,0 +1,181 @@
+"""The tiles of a stack, and what each costs. Its layers run one after another in each block."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from math import ceil, gcd, hypot
+from typing import NamedTuple
+
+from nncc.compiler.kernels.common import cost
+from nncc.compiler.kernels.common.cost import Counts, Resources, total
+from nncc.compiler.kernels.common.mma import Mma
+from nncc.compiler.kernels.common.target import Target
+from nncc.compiler.kernels.common.tile import Tile
+from nncc.compiler.kernels.stack.patches import Node, Patch, Problem, Reach, Work, patches, reaches
+
+WAVES = (0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 12, 16)  # blocks for each multiprocessor
+FEWEST_PIXELS, MOST_PIXELS = 6, 640
+STRIPS, N8_TILES, WARPS = (1, 2, 3, 4, 5, 6), (1, 2, 3, 4), (8, 16)
+# Of a thread: all its registers, those for the weights of two steps, and those for its sums.
+REGISTERS, WEIGHT_REGISTERS, MOST_ACCUMULATORS = 128, 64, 32
+START, STEP, TASK, PLACE = 40, 16, 30, 18  # instructions: of a warp at first, and to find its work
+BARRIER = 150  # cycles in which a step's last stores and the next one's first loads are alone
+KEPT = 6  # the cheapest tiles, which `nncc tune` can measure
+
+
+class Share(NamedTuple):
+    """How the warps divide a layer, and what that costs a block."""
+
+    strip: int
+    n8_tiles: int
+    counts: Counts
+    weight_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class StackTile(Tile):
+    """M is a rectangle of the last layer's pixels, N its channels, and K those of the input."""
+
+    rows: tuple[Reach, ...]
+    columns: tuple[Reach, ...]
+    shares: tuple[Share, ...]
+    patches: tuple[Patch, ...]
+    usage: Resources
+
+
+@lru_cache(maxsize=256)
+def timed(
+    problem: Problem, mma: Mma, target: Target, bound: float
+) -> list[tuple[StackTile, float]]:
+    """The cheapest tiles that fit the target and take less than the bound, in microseconds."""
+    found = ((x, x.usage.time(target)) for x in _tiles(problem, mma, target))
+    return sorted((x for x in found if x[1] < bound), key=lambda x: x[1])[:KEPT]
+
+
+def _tiles(problem: Problem, mma: Mma, target: Target) -> Iterator[StackTile]:
+    nodes, last = problem.nodes, problem.nodes[-1]
+    for height, width in _rectangles(problem.images, last.size, target.processors):
+        rows, columns = reaches(nodes, 0, height), reaches(nodes, 1, width)
+        if not rows or not columns:
+            continue
+        spans = [*zip(nodes, rows, columns, strict=True)]
+        if (
+            max(16 * x.vectors * len(a.held) * len(b.held) for x, a, b in spans)
+            > target.shared_bytes
+        ):
+            continue
+        blocks = problem.images * ceil(last.size[0] / height) * ceil(last.size[1] / width)
+        moving = total(*(_moving(problem, *span) for span in spans))
+        for warps in WARPS[blocks <= target.processors :]:
+            found = [_share(x.work, len(a.computed), len(b.computed), warps) for x, a, b in spans]
+            if len(shares := [x for x in found if x]) < len(found):
+                continue
+            held = patches(nodes, rows, columns, [x.strip for x in shares])
+            if (shared := max(x.end for x in held)) > target.shared_bytes:
+                continue
+            first = Counts(warps * START, registers=REGISTERS)
+            counts = total(first, moving, *(x.counts for x in shares))
+            moved = problem.dram_bytes + sum(x.weight_bytes for x in shares)
+            shape = height * width, last.channels, nodes[0].channels, (warps, 1, 1)
+            yield StackTile(
+                mma,
+                *shape,
+                width=width,
+                rows=tuple(rows),
+                columns=tuple(columns),
+                shares=tuple(shares),
+                patches=tuple(held),
+                usage=Resources(blocks, 32 * warps, moved, counts, shared),
+            )
+
+
+@lru_cache(maxsize=256)
+def _rectangles(images: int, size: tuple[int, int], processors: int) -> list[tuple[int, int]]:
+    """For each number of blocks, the two ways to divide the images that have the least halo."""
+    pixels, found = size[0] * size[1], dict[tuple[int, int], None]()
+    counts = [max(int(x * processors / images), 1) for x in WAVES]
+    counts += [n for x in (MOST_PIXELS, 256, 128, 64) if (n := ceil(pixels / x)) > counts[-1]]
+    for count in counts:
+        downs = {ceil(size[0] / n) for n in range(1, min(count, size[0]) + 1)}
+        ways = {(n, ceil(size[1] / (count // ceil(size[0] / n)))) for n in downs}
+        best = sorted(ways, key=lambda x: ((x[0] + 2) * (x[1] + 2), x))[:2]
+        least = min(FEWEST_PIXELS, pixels)
+        found |= {x: None for x in best if least <= x[0] * x[1] <= 2 * MOST_PIXELS}
+    return [*found]
+
+
+def _moving(problem: Problem, node: Node, rows: Reach, columns: Reach) -> Counts:
+    """The copy of the input, the zeros around a patch, and its way to global memory."""
+    vectors = len(rows.computed) * len(columns.computed) * node.vectors
+    zeros = len(rows.held) * len(columns.held) * node.vectors - vectors
+    own = Counts(zeros * PLACE / 32, wavefronts=zeros / 6)
+    if node.work is None:
+        waits = 1 if problem.input.asynchronous else ceil(vectors / 2048) + 0.5
+        return total(own, problem.input.counts(vectors, 6), Counts(dependent_loads=waits))
+    if not node.piece:
+        return own
+    stored = len(rows.stored) * len(columns.stored) * node.channels
+    return total(own, Counts(stored / node.piece * PLACE / 32, 2 * stored, stored / 24))
+
+
+@lru_cache(maxsize=1 << 14)
+def _share(work: Work | None, height: int, width: int, warps: int) -> Share | None:
+    """The quickest, or None if no warp has the registers for its weights."""
+    if work is None:
+        return Share(1, 1, Counts())
+    if work.kind == "pool":
+        turns, taps = height * width * work.written / 32, work.y.taps * work.x.taps
+        waits = BARRIER / cost.LOAD_LATENCY
+        return Share(1, 1, Counts(turns * (PLACE + 5 * taps), 0, 5 * turns * (taps + 1), waits))
+    best, least = None, float("inf")
+    for strip, n8, task, words in _tasks(work):
+        if strip > height:
+            continue
+        groups, turns = ceil(work.written / n8), ceil(ceil(height / strip) * width / 16)
+        across = min(groups, warps)
+        down, rounds = min(warps // across, turns), ceil(groups / across)
+        tasks, loads = groups * turns, ceil(words / 4)
+        start = STEP + loads + n8 + (words if work.kind == "depthwise" else 0)
+        instructions = tasks * task.instructions + groups * down * start
+        busiest = rounds * (ceil(turns / down) * task.instructions + start)
+        # Eight lines that go on in the next row of the patch may meet in a bank.
+        meeting = 1 + (8 - gcd(width, 8)) / max(width, 8) / 4
+        wavefronts = tasks * task.wavefronts * meeting + groups * down * (4 * loads + n8)
+        cycles = hypot(cost.STALL * busiest, instructions / cost.INSTRUCTION_RATE, wavefronts)
+        if cycles < least:
+            size = groups * (16 * loads * (4 if work.kind == "depthwise" else 32) + 32 * n8)
+            # Warps that have run out of tasks wait for the others, as if for a load.
+            idle = BARRIER + cost.STALL * (busiest - instructions / warps)
+            waits = idle / cost.LOAD_LATENCY + rounds - 1 + bool(work.global_loads)
+            read = size + work.global_loads * height * width * 16 * work.written
+            counts = Counts(instructions, read, wavefronts, waits, mmas=tasks * task.mmas)
+            best, least = Share(strip, n8, counts, size), cycles
+    return best
+
+
+@lru_cache(maxsize=1 << 10)
+def _tasks(work: Work) -> list[tuple[int, int, Counts, int]]:
+    """Each strip and count of n8 tiles, with the counts of 16 strips and a lane's words of B."""
+    found, (y, x), is_depthwise = [], (work.y, work.x), work.kind == "depthwise"
+    for strip, n8 in product(STRIPS, N8_TILES):
+        row = x.taps * (n8 if is_depthwise else work.read)
+        terms = x.taps if is_depthwise else row
+        words, tiles = n8 * y.taps * terms, strip * n8
+        if n8 > work.written or (is_depthwise and work.written % n8):
+            continue
+        if words + 2 * n8 > WEIGHT_REGISTERS or 4 * tiles > MOST_ACCUMULATORS:
+            continue
+        lines = {n * y.stride + tap * y.dilation for n in range(strip) for tap in range(y.taps)}
+        loads = len(lines) * ceil(row / 2)
+        mmas = tiles * y.taps * (terms if is_depthwise and n8 > 1 else ceil(terms / 2))
+        each = (
+            4 * work.epilogue + 4 + 2 * (is_depthwise + work.has_residual) + 8 * work.global_loads
+        )
+        wavefronts = 4 * loads + tiles * (2 + 2 * work.has_residual + 16 * work.global_loads)
+        instructions = TASK + loads + mmas + 4 * strip + tiles * each
+        counts = Counts(instructions, 0, wavefronts, mmas=tiles * y.taps * terms / 2)
+        found.append((strip, n8, counts, words))
+    return found

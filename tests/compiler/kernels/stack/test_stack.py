@@ -1,0 +1,102 @@
+"""Runs of small layers that share a launch, and keep their results in shared memory."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support import assert_close, compiled, normal, onnxruntime_run
+
+import nncc
+from benchmarks.models import stacks
+from nncc.backends.session import Session
+from nncc.compiler.kernels.common.candidate import Family
+from nncc.compiler.kernels.families import FAMILIES
+from nncc.compiler.kernels.stack import family, tiles
+from nncc.errors import NnccError
+from nncc.project.files import write_project
+from nncc.tools.verify import verify
+
+ORIN = {"device": "orin-nano", "precision": "fp16"}
+
+
+@pytest.fixture
+def longest(monkeypatch):
+    """Makes the longest stacks win, with tiles of this height and width."""
+
+    def candidates(stage, context):
+        context = replace(context, least={})
+        for x in family.candidates(stage, context):
+            yield replace(x, cost=x.cost - 1000 * len(x.stages) ** 2)
+
+    def force(*rectangle):
+        def clipped(images, size, processors):
+            return [tuple(map(min, size, rectangle))]
+
+        monkeypatch.setattr(tiles, "_rectangles", clipped)
+        monkeypatch.setattr(family, "timed", tiles.timed.__wrapped__)
+        families = [x for x in FAMILIES if x.candidates is not family.candidates]
+        families.append(Family(candidates))
+        monkeypatch.setattr("nncc.compiler.schedule.candidates.FAMILIES", families)
+
+    return force
+
+
+def layers_of(plan):
+    """The convolutions and pools in each stack."""
+    stacked = (x.nodes for x in plan.launches if x.kind == "stack")
+    return [sum(node.startswith(("Conv", "MaxPool")) for node in nodes) for nodes in stacked]
+
+
+@pytest.mark.parametrize(
+    ("network", "shape", "tile", "layers"),
+    [
+        (stacks.first_layers, (2, 3, 45, 38), (5, 4), [6]),
+        (stacks.inverted_residuals, (1, 5, 10, 13), (9, 6), [7]),
+        (stacks.pooled_blocks, (1, 3, 14, 18), (9, 9), [6]),
+        (stacks.pooled_blocks, (1, 3, 15, 18), (3, 5), [2, 4]),  # the pool would not reach a row
+        (stacks.one_row, (2, 12, 50), (1, 21), [5]),
+    ],
+)
+def test_layers_share_a_launch(tmp_path, longest, network, shape, tile, layers):
+    longest(*tile)
+    model, inputs = network(shape), {"x": normal(*shape)}
+    assert layers_of(nncc.build(model, tmp_path, **ORIN).plan) == layers
+    with nncc.load(tmp_path, "cpu") as session:
+        assert_close(session.run(inputs), onnxruntime_run(model, inputs), "fp16")
+    verify(tmp_path, "cpu").raise_for_failure()
+
+
+@pytest.mark.parametrize(("precision", "tile"), [("fp16", (4, 16)), ("bf16", (16, 3))])
+def test_ranges_of_sizes(tmp_path, longest, precision, tile):
+    longest(*tile)
+    model = stacks.first_layers(("batch", 3, "height", "width"))
+    dims = {"batch": "1..2", "height": "4..40", "width": "4..34"}
+    result = compiled(model, **ORIN | {"precision": precision, "dims": dims})
+    assert layers_of(result.plan) == [6]
+    write_project(result, tmp_path)
+    with Session(tmp_path, "cpu", runs=1) as session:
+        for shape in (2, 3, 40, 34), (1, 3, 4, 5), (1, 3, 23, 18):
+            inputs = {"x": normal(*shape)}
+            assert_close(session.run(inputs), onnxruntime_run(model, inputs), precision)
+
+
+def test_an_overflow_between_two_layers_is_a_fault(tmp_path, longest):
+    longest(4, 4)
+    write_project(compiled(stacks.first_layers(shape := (1, 3, 30, 30)), **ORIN), tmp_path)
+    with Session(tmp_path, "cpu", runs=1) as session, pytest.raises(NnccError, match="for fp16"):
+        session.run({"x": np.full(shape, 6e4, np.float32)})
+
+
+def test_the_first_layers_result_is_never_stored():
+    plan = compiled(stacks.first_layers((1, 3, 256, 256)), **ORIN).plan
+    first_result = 20 * 128 * 128 * 2
+    assert len(plan.launches) <= 3
+    assert sum(x.bytes for x in plan.launches) < 3 * 256 * 256 * 4 + 3 * first_result
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"precision": "fp32"}, {"precision": "tf32"}, {"device": "xavier-nx"}, {"keep_fp32": ["*"]}],
+)
+def test_only_halves_on_tensor_cores_are_stacked(options):
+    assert not layers_of(compiled(stacks.first_layers((1, 3, 32, 32)), **ORIN | options).plan)
