@@ -126,14 +126,15 @@ def _clamping(functor: Functor, clamped: Mapping[Tensor, float]) -> Functor:
     bias = functor.functions["bias"].value if "bias" in functor.functions else None
 
     def changed(function: Function) -> Function:
-        if not isinstance(function.target, Load) or function.target.tensor not in clamped:
+        x, place = function.value, function.target
+        tensor = place.tensor if isinstance(place, Load) else function.gives
+        if tensor is None or tensor not in clamped or x.dtype != FLOAT32:  # or rounded already
             return function
-        x = function.value
         # A functor may instead hand its template one table, with the biases of several layers.
-        is_own = bias is not None and bias.symbols <= x.symbols | function.target.symbols
+        is_own = bias is not None and bias.symbols <= {y for z in function.roots for y in z.symbols}
         fill = _without_sum(x, bias if is_own else None)
         masked = (fill <= -FILL) & (fill > -math.inf)
-        lowest = clamped[function.target.tensor]
+        lowest = clamped[tensor]
         return replace(function, value=scalar.where(masked, scalar.maximum(x, lowest), x))
 
     return replace(functor, functions={name: changed(x) for name, x in functor.functions.items()})

@@ -79,6 +79,17 @@ def depthwise(pick):
     return separable_layers((1, pick([8, 12, 24]), 11, 13), layer)
 
 
+def stacked(pick):
+    """The first layer's window has a tap with no weight, and the channels are padded."""
+    channels, size = pick([6, 16, 20]), pick([3, 5])
+    text = f"""a = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, first)  t = Tanh(a)
+        d = Conv<group = {channels}, pads = [2, 1, 2, 2]>({pick("at")}, w, b)
+        e = Neg(d)  y = Conv<group = 2>(e, last)"""
+    given = {"first": weights(channels, 3, 3, 3), "w": weights(channels, 1, size, size)}
+    given |= {"b": normal(channels), "last": weights(2, channels // 2, 1, 1)}
+    return graph_model(text, {"x": (1, 3, 21, 26)}, ["y"], given)
+
+
 def separable(pick):
     """A tanh between the layers hides an infinity, and a NaN must not take its place."""
     size, spacing = (
@@ -165,6 +176,7 @@ CASES = [
     case(three_by_three, "winograd", "fp16", slow=True, winograd="f4"),
     case(depthwise, "depthwise", "fp32", slow=True),
     case(separable, "depthwise_separable", "fp16"),
+    case(stacked, "stack", "fp16"),
     case(attention, "attention", "fp32"),
     case(attention, "attention", "fp16", slow=True),
     case(long_attention, "attention_join", "fp32", slow=True),

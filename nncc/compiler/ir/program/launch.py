@@ -34,6 +34,7 @@ class Function:
     rough: bool = False  # it may use the approximations meant for fp16, whatever its type
     watched: bool = False  # it rounds to fp16, and a value that overflows there is a fault
     target: Value | None = None  # the element that it stores
+    gives: Tensor | None = None  # whose elements it returns, for another function to store
     guard: Value | None = None  # of the store
     loop: Shared | None = None  # around the store
     by_group: bool = False  # a group of threads runs it together

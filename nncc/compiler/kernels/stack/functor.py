@@ -173,7 +173,7 @@ class Steps:
         return Function(inside if is_padded else scalar.holds(), elements(1), BOOL)
 
     def weights(self, layer: Layer, gemm: Gemm, group: Symbol, n8_tiles: int) -> Function:
-        """Each lane's words of B, in the order of the n8 tiles, the taps and the input's vectors."""
+        """Each lane's words of B, in the order of n8 tiles, taps and the input's vectors."""
         window, is_dense = layer.window, layer.kind == "dense"
         vectors = ceil(high(volume(window.channels)) / VECTOR) if is_dense else 1
         shape = n8_tiles, window.y.taps, window.x.taps, vectors
@@ -205,4 +205,4 @@ class Steps:
         else:
             x = substitute(x, spread([layer.n], channel))
             inside &= scalar.holds(node.channels - 1 - channel)
-        return Function(x, pair, self.stack.mma.a, guard=inside)
+        return Function(x, pair, self.stack.mma.a, gives=layer.target, guard=inside)
