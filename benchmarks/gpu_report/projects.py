@@ -21,6 +21,7 @@ from benchmarks.models.quantised import (
     integer_products,
     with_qdq,
 )
+from benchmarks.models.stacks import first_layers, inverted_residuals
 
 
 @dataclass(frozen=True)
@@ -241,6 +242,7 @@ def learner() -> onnx.ModelProto:
 
 
 FP16, BF16, TF32, INT8 = ({"precision": name} for name in ("fp16", "bf16", "tf32", "int8"))
+SEPARABLE = {"method": "separable"}
 BATCH, LENGTH = {"dims": {"batch": "1..3"}}, {"dims": {"length": "1..150"}}
 DIRECT = BATCH | {"winograd": "off"}
 DECODER = {"states": STATES, "dims": {"seq": 1, "past": "0..299", "total": "past+seq"}}
@@ -268,8 +270,9 @@ FAMILIES = [
     Recipe("prologue", encoder_layer, "HasPrologue = true", FP16),
     Recipe("winograd_f2", convolutions, "winograd<", BATCH | FP16 | {"winograd": "f2"}),
     Recipe("winograd_f4", convolutions, "winograd<", BATCH | {"winograd": "f4"}),
-    Recipe("inverted_residual", inverted_residual, "Project = Pointwise", BATCH | FP16),
-    Recipe("expand_and_filter", halving, "Project = Absent", BATCH | FP16),
+    Recipe("inverted_residual", inverted_residual, "Project = Pointwise", BATCH | FP16, SEPARABLE),
+    Recipe("expand_and_filter", halving, "Project = Absent", BATCH | FP16, SEPARABLE),
+    Recipe("stack", partial(first_layers, ("batch", 3, 45, 38)), "MaxPoolStep", BATCH | FP16),
     Recipe("depthwise", halving, "depthwise<", BATCH, {"strip": 4, "width": 4}),
     Recipe("pool", partial(overlapping_pools, ("batch", 5, 19, 23)), "pool<", BATCH),
     Recipe("attention_fp16", attention, "attention<", LENGTH | FP16, {"m": 48, "warps": [3, 1, 2]}),
@@ -280,7 +283,10 @@ FAMILIES = [
     Recipe("bf16", convolutions, "MmaBf16", DIRECT | BF16, WHOLE),
     Recipe("conv_pool_bf16", pooled, "Pooled = bfloat16", DIRECT | BF16),
     Recipe("winograd_bf16", convolutions, "winograd<", BATCH | BF16 | {"winograd": "f2"}),
-    Recipe("inverted_residual_bf16", inverted_residual, "Project = Pointwise", BATCH | BF16),
+    Recipe(
+        "inverted_residual_bf16", inverted_residual, "Project = Pointwise", BATCH | BF16, SEPARABLE
+    ),
+    Recipe("stack_bf16", partial(inverted_residuals, (1, 5, 10, 13)), " stack<", BF16),
     Recipe("decoder_bf16", llama, r"Floats<bfloat16(.*\n)*.* attention<", BF16 | DECODER),
     Recipe("training_bf16", convolutions, "wgrad<", BATCH | BF16 | TRAIN),
     Recipe("integer_products", integer_products, "Int8<signed char, unsigned char>"),

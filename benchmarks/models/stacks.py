@@ -20,7 +20,7 @@ def network(text, shape, outputs, **filters):
 
 
 def first_layers(shape):
-    """As in BlazeFace: three channels at stride 2, a residual, and one that is pooled and padded."""
+    """As in BlazeFace: three channels at stride 2, a residual, and one that is pooled."""
     return network(
         "a = Conv<strides = [2, 2], pads = [1, 1, 2, 2]>(x, w1, w1b) b = Relu(a) "
         f"c = Conv<group = 20, {SAME}>(b, w2, w2b) d = Conv(c, w3, w3b) e = Add(d, b) f = Relu(e) "
@@ -39,10 +39,10 @@ def first_layers(shape):
 
 
 def inverted_residuals(shape):
-    """As in MobileNetV3: a gate, and two blocks, of which the first result is needed again later."""
+    """As in MobileNetV3: a gate and two blocks, with a result between that is needed again."""
     return network(
-        "a = Conv(x, w0) m = GlobalAveragePool(a) s = Sigmoid(m) b = Mul(a, s) c = Conv(b, w1, w1b) "
-        "d = Conv(c, w2, w2b) e = HardSwish(d) "
+        "a = Conv(x, w0) m = GlobalAveragePool(a) s = Sigmoid(m) b = Mul(a, s) "
+        "c = Conv(b, w1, w1b) d = Conv(c, w2, w2b) e = HardSwish(d) "
         "f = Conv<group = 40, pads = [2, 2, 2, 2]>(e, w3, w3b) g = Sigmoid(f) h = Conv(g, w4) "
         "i = Add(h, c) j = Conv(i, w5, w5b) k = Softplus(j) "
         "l = Conv<group = 56, pads = [1, 2, 0, 2], dilations = [1, 2], strides = [2, 1]>(k, w6) "

@@ -15,6 +15,7 @@ from support import compiled, graph_model, needs_nvcc, normal
 
 from benchmarks.models.layers import weights
 from benchmarks.models.quantised import four_bit_product, with_qdq
+from benchmarks.models.stacks import first_layers
 from benchmarks.profiler.launches import profile
 from benchmarks.profiler.memory import SECTOR
 from nncc.project.files import write_project
@@ -91,6 +92,7 @@ CASES = {
         ),
         "separable",
     ),
+    "stack": (partial(first_layers, (1, 3, 128, 128)), "stack"),
     "depthwise": (
         partial(
             layer,
@@ -163,7 +165,9 @@ OPTIONS = {"winograd": {"winograd": "f2"}, "wgrad": {"train": ["w"], "criteria":
 
 @needs_nvcc
 @pytest.mark.parametrize("name", CASES)
-def test_a_family_keeps_its_counts_and_predicts_them(tmp_path, name):
+def test_a_family_keeps_its_counts_and_predicts_them(tmp_path, monkeypatch, name):
+    if name != "stack":  # which could take the layers of several other cases
+        monkeypatch.setattr("nncc.compiler.kernels.stack.family.stacks", lambda *_: ())
     (model, kind), programs = CASES[name], {}
     options = {"device": "orin-nano", "precision": "fp16", "winograd": "off"}
     options |= OPTIONS.get(name, {})

@@ -115,6 +115,7 @@ def collect_candidates(context: Context) -> list[Candidates]:
         guard = context.program.guards.get(stage, ())
         for stages, offered in groups.items():
             if choice := next((x.apart for x in offered if x.apart), None):
+                offered[:] = (_as_method_of(choice.key, x) for x in offered)
                 offered.append(_unfused([found[x,] for x in stages], choice))
             reasons = declined if len(stages) == 1 else ()
             measured = _measured(offered, context.tuning)
@@ -138,6 +139,13 @@ def _method(candidate: Candidate) -> str:
 def _rank(sharing: Candidate | None, x: Candidate) -> tuple[bool, float]:
     """One that shares a launch comes first. Others with its block could save that launch too."""
     return x is not sharing, x.cost - LAUNCH_TIME * bool(sharing and x.block == sharing.block)
+
+
+def _as_method_of(key: TuningKey, x: Candidate) -> Candidate:
+    """Families that fuse the same stages share one key, so that `nncc tune` can compare them."""
+    if not x.apart or x.apart.key == key:
+        return x
+    return replace(x, choices=(Choice(key, x.choices[0].configuration), *x.choices[1:]))
 
 
 def _unfused(alone: Sequence[Candidates], choice: Choice) -> Candidate:

@@ -27,11 +27,18 @@ struct MaxPoolStep {};
 
 template <class... Steps> struct Sequence {};
 
+// Where the last of the patches ends that these steps write.
+template <class Step, class = void> constexpr int PatchEnd = 0;
+template <class Step> constexpr int PatchEnd<Step, decltype(void(Step::To::Top))> = Step::To::Whole::End;
+template <class Steps> constexpr int PatchesEnd = 0;
+template <class Step, class... Rest>
+constexpr int PatchesEnd<Sequence<Step, Rest...>> = larger(PatchEnd<Step>, PatchesEnd<Sequence<Rest...>>);
+
 // One thread's view of its block's tile.
 template <int Threads, class Op>
 struct StackBlock {
   using T = typename Op::Mma::A;
-  using Halves = Vector<T, 8>;
+  using Channels = Vector<T, 8>;
 
   const Op& op;
   const ImageTile at;
@@ -69,7 +76,7 @@ struct StackBlock {
           NNCC_ELEMENTS(8 / Piece) {
             pieces[e] = input(n / Row, n % Row / Vectors, n % Vectors * (8 / Piece) + e);
           }
-          return bitcast<Halves>(pieces);
+          return bitcast<Channels>(pieces);
         });
   }
 
@@ -116,11 +123,11 @@ struct StackBlock {
     using From = Windows<Step>;
     for_each_place<Step, Step::To::Vectors>([&](int y, int x, int vector) {
       const Words* const corner = From::corner(y, x) + vector;
-      const auto tap = [&](int n) { return bitcast<Halves>(load<4>(corner[From::tap(n)].elements)); };
-      Halves largest = tap(0);
+      const auto tap = [&](int n) { return bitcast<Channels>(load<4>(corner[From::tap(n)].elements)); };
+      Channels largest = tap(0);
       NNCC_UNROLL for (int n = 1; n < From::Taps; ++n) largest = maximum_each(largest, tap(n));
       const bool inside = op.inside(Step{}, at.y * Step::ScaleY + y, at.x * Step::ScaleX + x)[0];
-      store(Step::To::element(y, x, 8 * vector), inside ? largest : Halves{});
+      store(Step::To::element(y, x, 8 * vector), inside ? largest : Channels{});
     });
     clear_border<Step>();
   }
@@ -159,6 +166,7 @@ template <int Threads, class Op>
 NNCC_INLINE void stack(const Op& op, int number) {
   using Tile = typename Op::Tile;
   const ImageTile at = image_tile<Tile::Height, Tile::Width>(number, 1, op.height(), op.width());
+  static_assert(PatchesEnd<typename Op::Steps> == Tile::SharedBytes, "the planned shared memory has every patch");
   launch_dependents();
   StackBlock<Threads, Op>{op, at}.run_all(typename Op::Steps{}, Nothing{});
 }

@@ -32,6 +32,7 @@ template <class T_, int Offset, int Height_, int Width_, int Vectors_, int RowPi
 struct Patch {
   using T = T_;
   static constexpr int Height = Height_, Width = Width_, Vectors = Vectors_, RowPitch = RowPitch_;
+  static constexpr int End = Offset + 16 * Height * RowPitch;
   static constexpr unsigned Phases = OddColumns ? 2 : 1, Pitch = Vectors | 1;
   NNCC_INLINE static unsigned column(unsigned x) { return x % Phases * OddColumns + x / Phases * Pitch; }
   NNCC_INLINE static Words* at(unsigned y, unsigned x) {
@@ -181,8 +182,8 @@ struct StackLayer {
     recompute<2, 2>(acc, bias, true, From::Taps, term);
   }
 
-  // Half of a lane's results: those in the n-th strip. All loads come before the first store.
-  NNCC_INLINE void keep(Acc& acc, int half, unsigned n, int group) const {
+  // A lane's results in the n-th strip, of the first or second eight. All loads come before the first store.
+  NNCC_INLINE void keep(Acc& acc, int eight, unsigned n, int group) const {
     using Residual = typename Step::Residual;
     const Pixel p = strip(n);
     const int top = at.y * Step::ScaleY + p.y, x = at.x * Step::ScaleX + p.x;
@@ -190,7 +191,7 @@ struct StackLayer {
     NNCC_ELEMENTS(Strip * N8) {
       const int row = e / N8, pair = pair_of(group, e % N8);
       const auto residual = Residual::pair(p.y + row, p.x, pair, Groups * N8 <= Residual::Vectors);
-      const auto sums = vector_of<2>(acc, 2 * row + half, e % N8);
+      const auto sums = vector_of<2>(acc, 2 * row + eight, e % N8);
       const auto rounded = op.finish(Step{}, at.image, top + row, x, pair, sums, residual);
       results[e][0] = op.inside(Step{}, top + row, x)[0] ? bitcast<unsigned>(rounded) : 0;
     }
@@ -215,7 +216,7 @@ struct StackLayer {
       start_from<2>(acc, [&](int n8) { return weights.bias[n8]; });
       multiply(acc, From::corner(own.y, own.x) + Step::IsDepthwise * group * N8, weights);
       if (Step::IsDepthwise) confine(acc, first, group);
-      NNCC_UNROLL for (int half = 0; half < 2; ++half) keep(acc, half, first + own_row(half), group);
+      NNCC_UNROLL for (int i = 0; i < 2; ++i) keep(acc, i, first + own_row(i), group);
     }
   }
 

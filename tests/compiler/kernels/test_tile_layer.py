@@ -16,7 +16,8 @@ KERNELS = {
     "conv_pool": "conv_pool",
     "wgrad": "training_fp16",
     "attention": "attention_fp16",
-    "depthwise_separable": "inverted_residual",
+    "depthwise_separable": "inverted_residual_int8",
+    "stack": "stack",
 }
 
 

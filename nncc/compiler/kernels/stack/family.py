@@ -63,10 +63,11 @@ def _node(stack: Stack, layer: Layer) -> Node:
     epilogue = arithmetic(layer.gemm.epilogue, dtype, layer.layouts) if layer.gemm else 0
     has_residual = residual is not None
     finishing = epilogue + rounding_cost(dtype), has_residual, len(layer.others) - has_residual
+    y, x = layer.window.axes
     return Node(
         layer.window.bounds[1:],
         written,
-        Work(layer.kind, *layer.window.axes, read, written, *finishing),
+        Work(layer.kind, y, x, read, written, *finishing),
         stack.source(layer),
         layer.pads,
         None if residual is None else stack.patches[residual.tensor],

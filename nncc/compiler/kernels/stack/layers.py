@@ -196,8 +196,10 @@ def _product(stage: Stage, context: Context) -> Layer | None:
     form, (images, rows, columns, n) = gemm.form, axes
     if (form.batch, form.n) == ((n,), ()):
         window = channelwise_window(form.a, (*rows, *columns), form.k, (n,))
-        found = window and replace(window, images=images)
-        return found and Layer(stage, "depthwise", found, n, gemm.place, layouts, gemm)
+        if window is None:
+            return None
+        window = replace(window, images=images)
+        return Layer(stage, "depthwise", window, n, gemm.place, layouts, gemm)
     if (form.batch, form.n) != ((), (n,)):
         return None
     window = window_of(form.a, (*rows, *columns), form.k) or _one_tap(gemm, rows, columns)
@@ -206,7 +208,7 @@ def _product(stage: Stage, context: Context) -> Layer | None:
 
 
 def _one_tap(gemm: Gemm, rows: Axes, columns: Axes) -> Window:
-    y, x = window_axis(*rows), window_axis(*columns)
+    y, x = (window_axis(next(iter(axes), None)) for axes in (rows, columns))
     pixel = substitute(gemm.form.a, {axis.position: axis.coordinate.dim for axis in (y, x)})
     return Window((), y, x, gemm.form.k, pixel)
 
@@ -217,8 +219,8 @@ def _packed(layer: Layer, gemm: Gemm) -> Layer:
     count = high(volume(old.channels)) * old.x.stride
     if old.x.stride == 1 or old.x.dilation > 1 or count > VECTOR or old.x.taps > VECTOR:
         return layer
-    weights = (), (layer.n,), gemm.form.b, scalar.holds(), {}
-    whole = Filter(old.images, old.y, old.x, old.channels, old.pixel, *weights)
+    weights = (layer.n,), gemm.form.b, scalar.holds()
+    whole = Filter(old.images, old.y, old.x, old.channels, old.pixel, (), *weights, {})
 
     def arranged(shift: int) -> Filter:
         window = packed(whole, shift)

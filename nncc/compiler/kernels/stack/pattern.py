@@ -119,8 +119,9 @@ def _producers(layers: Sequence[Layer], context: Context) -> Iterator[Layer]:
     """Those of what lies under the windows, and the pools that give residuals."""
     for layer in layers:
         for load in (layer.source, *filter(layer.is_residual, layer.others)):
-            stage = load is not None and _writer(load.tensor, context)
-            found = stage and context.analysed(layer_of, stage)
+            if load is None or not (stage := _writer(load.tensor, context)):
+                continue
+            found = context.analysed(layer_of, stage)
             if found and found not in layers and (load is layer.source or found.kind == "pool"):
                 yield found
 

@@ -41,6 +41,12 @@ CHAINS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def without_stacks(monkeypatch):
+    """Those could run most of these layers too, and have tests of their own."""
+    monkeypatch.setattr("nncc.compiler.kernels.stack.family.stacks", lambda *_: ())
+
+
 def check(folder, model, shape, choices=(), **options):
     """Holds the outputs to onnxruntime's, and verifies each launch in both orders of threads."""
     tuning = write_tuning(folder / "tuning.json", choices)
