@@ -105,4 +105,5 @@ def _with_epilogue(function: Function, stage: Stage) -> Function:
     body = expand(body, {x: given("stored", x.dtype, element, convert=True) for x in read})
     value = substitute(pack(body, target.axes), dict(zip(target.axes, place.index, strict=True)))
     epilogue = Function(value, element, target=target.at(*place.index), guard=function.guard)
-    return replace(function, epilogues=(*function.epilogues, epilogue))
+    stores_first = sorted((*function.epilogues, epilogue), key=lambda x: x.target is None)
+    return replace(function, epilogues=(*stores_first,))

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from math import fsum
 
 from nncc.compiler.ir.program import Program
+from nncc.compiler.ir.program.selection import Selection
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.kernels.common.candidate import Context
 from nncc.compiler.kernels.common.cost import LAUNCH_TIME
@@ -19,15 +20,21 @@ BEAM_WIDTH = 64  # the sets of fused groups that the search keeps at each step
 MEASURED_SAVING = 1e6  # of a group that the tuning file fuses: more than any estimate
 
 
-def select_kernels(program: Program, target: Target, tuning: Tuning) -> Program:
+def select_kernels(
+    program: Program, target: Target, tuning: Tuning, settled: Sequence[Selection] = ()
+) -> Program:
+    """The stages of the `settled` selections keep those."""
     found = collect_candidates(Context(program, target, tuning))
     alone = {x.stages[0]: x for x in found if len(x.stages) == 1}
     place = {stage: n for n, stage in enumerate(program.stages)}
     groups = [x for x in found if len(x.stages) > 1 and _can_fuse(x, program, place)]
+    taken = {stage: x for x in settled for stage in x.stages}
+    groups = [x for x in groups if taken.keys().isdisjoint(x.stages)]
     savings = _savings(groups, alone, program)
     groups = sorted((x for x in groups if savings[x] > 0), key=lambda x: place[x.stages[0]])
     chosen = alone | {stage: x for x in _best_disjoint(groups, savings) for stage in x.stages}
-    return program.selecting([x.select() for stage, x in chosen.items() if stage is x.stages[-1]])
+    ends = (stage for stage, x in chosen.items() if stage is taken.get(stage, x).stages[-1])
+    return program.selecting([taken.get(x) or chosen[x].select() for x in ends])
 
 
 def _can_fuse(group: Candidates, program: Program, place: Mapping[Stage, int]) -> bool:

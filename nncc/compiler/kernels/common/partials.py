@@ -1,0 +1,211 @@
+"""A statistic in parts: each block of a layer reduces its own rows, and the reader adds those."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import permutations, takewhile
+from math import ceil, prod
+
+from nncc.base.dtypes import FLOAT32
+from nncc.compiler.ir import algebra, scalar
+from nncc.compiler.ir.algebra import Dim, Symbol, ceil_div, high, low
+from nncc.compiler.ir.numerics import identity
+from nncc.compiler.ir.products import Axes, volume
+from nncc.compiler.ir.program.launch import Function
+from nncc.compiler.ir.program.output_tile import OutputTile
+from nncc.compiler.ir.program.stage import Stage
+from nncc.compiler.ir.rewrite import expand, spread, substitute
+from nncc.compiler.ir.scalar import Reduce, Value
+from nncc.compiler.ir.tensor import Load, Tensor
+from nncc.compiler.kernels.common.functors import Place, elements, flat, given, parameter, picked
+from nncc.compiler.kernels.common.pack import pack
+from nncc.compiler.kernels.common.statistic import Loop, Statistic
+
+FEW_PARTS = 8  # are added with no loop, so that the reader can become a prologue
+
+
+@dataclass(frozen=True)
+class Side:
+    """Some rows that tiles cut into parts: a side of an image, or one group of a GEMM's rows."""
+
+    axes: Axes
+    size: int  # of a tile
+    offset: Dim = 0  # of the first row in its tile, over the axes of the groups
+
+    @property
+    def parts(self) -> Dim:
+        return ceil_div(volume(self.axes) + (self.size - 1) * (self.offset != 0), self.size)
+
+    def count(self, part: Dim) -> Dim:
+        """The rows in a part. With an offset, the last part may have none."""
+        start = part * self.size - self.offset
+        return algebra.least(start + self.size, volume(self.axes)) - algebra.greatest(start, 0)
+
+
+@dataclass(frozen=True)
+class Partials:
+    statistic: Statistic
+    tile: OutputTile
+    place: Load
+    groups: Axes  # each has a statistic of its own for each column
+    sides: tuple[Side, ...]
+    digits: tuple[Axes, ...]  # of each axis of the result, among the tile's axes
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        parts = algebra.product(side.parts for side in self.sides)
+        numbers = 2 if self.statistic.kind == "Moments" else 1
+        shape = volume(self.groups), parts, numbers, volume(self.tile.columns)
+        return Tensor(shape, FLOAT32, origin=None)
+
+    def groups_within(self, rows: int) -> int:
+        """The most that so many neighbouring rows of a tile belong to."""
+        if self.groups == self.tile.images:
+            return 1
+        size = volume(self.sides[0].axes)
+        is_aligned = isinstance(size, int) and 0 in (size % rows, rows % size)
+        return (
+            ceil((rows - 1) / max(low(size), 1)) + 1 if not is_aligned else ceil(rows / low(size))
+        )
+
+    @property
+    def slots(self) -> int:
+        """Of shared memory, in which the warps of a block meet."""
+        rows = prod(self.tile.sides)
+        return rows // self.tile.span + self.groups_within(rows) - 1
+
+    @cached_property
+    def stage(self) -> Stage:
+        """What the blocks compute, as a formula."""
+        group, part, which, column = self.tensor.index
+        rows = [scalar.variable("k", side.size) for side in self.sides]
+        at, inside = spread(self.tile.columns, column), scalar.holds()
+        for side, n, row in zip(self.sides, self._numbers(part), rows, strict=True):
+            position = n * side.size + row.dim - side.offset
+            at |= spread(side.axes, position)
+            inside &= scalar.inside([position], [volume(side.axes)])
+
+        def over_rows(term: Value) -> Value:
+            term = scalar.where(inside, term, identity(self._operator, FLOAT32))
+            return scalar.bind(Reduce, self._operator, rows, term)
+
+        term = substitute(self.statistic.term(self.place), at)
+        deviation = term - over_rows(term) / self._count(part)
+        body = picked(which, [over_rows(term), over_rows(deviation * deviation)])
+        return Stage((self.tensor,), (substitute(body, spread(self.groups, group)),), ())
+
+    @cached_property
+    def reader(self) -> Stage:
+        """The statistic's stage, reading the parts."""
+        stage, totals = (
+            self.statistic.reader,
+            {x.total: self._total(x) for x in self.statistic.loops},
+        )
+        return replace(stage, bodies=(expand(stage.bodies[0], totals),))
+
+    def keep(self) -> Function:
+        """Stores a block's part."""
+        groups, parts, numbers, columns = self.tensor.shape
+        group, part = parameter("group", groups).dim, parameter("part", parts).dim
+        element, column = elements(high(numbers)), parameter("column", columns).dim
+        target = self.tensor.at(group, part, element.dim, column)
+        return Function(given("partial", FLOAT32, element), element, target=target)
+
+    def keep_whole(self) -> Function | None:
+        """Stores the reader's own result, if a block has all the rows of each of its elements."""
+        (loop, *others), stage = self.statistic.loops, self.statistic.reader
+        [target], [body] = stage.targets, stage.bodies
+        rows = {axis for side in self.sides for axis in side.axes}
+        kept = [n for n, axes in enumerate(self.digits) if not rows.issuperset(axes)]
+        axes = {algebra.only_atom(loop.load.index[n]): n for n in kept}
+        own = [axis for axis in target.axes if axis.top != 0]
+        is_whole = self.tensor.shape[1] == 1 and loop.centre is None and not others
+        if not is_whole or axes.keys() != set(own) or target.size != self.tensor.size:
+            return None
+        element = elements(1)
+        total = scalar.retype(given("partial", FLOAT32, element), loop.total.dtype)
+        place = flat(group=self.groups, column=self.tile.columns)
+        at = {axis: algebra.substitute(self.place.index[axes[axis]], place) for axis in own}
+        value = substitute(pack(expand(body, {loop.total: total}), target.axes), at)
+        return Function(value, element, target=substitute(target.at(*target.index), at))
+
+    @property
+    def _operator(self) -> str:
+        return self.statistic.loops[0].total.operator
+
+    def _numbers(self, part: Dim) -> Sequence[Dim]:
+        return algebra.unflatten(part, [side.parts for side in self.sides])
+
+    def _count(self, part: Dim) -> Value:
+        counts = (side.count(n) for side, n in zip(self.sides, self._numbers(part), strict=True))
+        return scalar.value(algebra.product(counts), FLOAT32)
+
+    def _total(self, loop: Loop) -> Value:
+        """An axis of the result may also have digits among the columns, as in a folded filter."""
+        rows = {axis for side in self.sides for axis in side.axes}
+        at, variables = Place(), list(loop.variables)
+        for n, axes in enumerate(self.digits):
+            if rows.isdisjoint(axes):
+                at |= spread(axes, loop.load.index[n])
+                continue
+            fresh = {x: scalar.variable("k", x.extent) for x in axes if x not in rows}
+            at |= {x: variable.dim for x, variable in fresh.items()}
+            variables = [x for x in variables if x is not loop.whole[n]] + [*fresh.values()]
+
+        part = scalar.variable("k", self.tensor.shape[1])
+        group, column = (_position(axes) for axes in (self.groups, self.tile.columns))
+        term = self.tensor.at(group, part.dim, 0, column)
+        if loop.centre is not None:
+            count, centre = self._count(part.dim), loop.centre
+            term, count = substitute(term, at), substitute(count, at)
+            gap = term * (1 / count) - centre
+            term = substitute(self.tensor.at(group, part.dim, 1, column), at) + count * gap * gap
+        else:
+            term = substitute(term, at)
+        if self.sides[0].offset != 0:
+            has_rows = substitute(scalar.holds(self.sides[0].count(part.dim) - 1), at)
+            term = scalar.where(has_rows, term, identity(self._operator, FLOAT32))
+        if self.statistic.kind != "Moments" and part.top in range(FEW_PARTS):
+            terms = (substitute(term, {part: n}) for n in range(part.high + 1))
+            term = reduce(lambda a, b: scalar.apply(self._operator, a, b), terms)
+        else:
+            variables.insert(0, part)
+        total = scalar.bind(Reduce, self._operator, variables, term)
+        return scalar.retype(total, loop.total.dtype)
+
+
+def partials_of(statistic: Statistic, tile: OutputTile) -> Partials | None:
+    """If the statistic runs through all the pixels of an image, or through a GEMM's last rows."""
+    place, own = tile.place, {*tile.images, *tile.rows, *tile.columns}
+    if not isinstance(place, Load) or place.tensor is not statistic.source:
+        return None
+    pairs = zip(place.index, place.tensor.shape, strict=True)
+    digits = [found for i, size in pairs if (found := _digits(i, size, own)) is not None]
+    if len(digits) < place.tensor.rank:
+        return None
+    reduced = {x for n in statistic.axes for x in digits[n]} | {x for x in own if x.top == 0}
+    if len(tile.sides) > 1:
+        sides = tuple(Side((x,), size) for x, size in zip(tile.rows, tile.sides, strict=True))
+        found = Partials(statistic, tile, place, tile.images, sides, (*digits,))
+        return found if reduced.issuperset(tile.rows) else None
+    rows = (*takewhile(reduced.__contains__, reversed(tile.rows)),)[::-1]
+    outer, [size] = tile.rows[: len(tile.rows) - len(rows)], tile.sides
+    is_aligned = isinstance(count := volume(rows), int) and size % count == 0
+    side = Side(rows, size, 0 if is_aligned else _position(outer) * count % size)
+    return (
+        Partials(statistic, tile, place, tile.images + outer, (side,), (*digits,)) if rows else None
+    )
+
+
+def _digits(index: Dim, size: Dim, axes: set[Symbol]) -> Axes | None:
+    """The axes of which an index is made, if it takes each value below the size once."""
+    used = algebra.symbols(index) & axes
+    return next(
+        (x for x in permutations(used) if _position(x) == index and volume(x) == size), None
+    )
+
+
+def _position(axes: Sequence[Symbol]) -> Dim:
+    return algebra.flatten([x.dim for x in axes], [x.extent for x in axes])

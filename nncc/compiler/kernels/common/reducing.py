@@ -1,0 +1,71 @@
+"""Adds a statistic to the epilogue of a launch, and counts what that costs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import prod
+
+from nncc.base.dtypes import FLOAT32
+from nncc.compiler.ir.products import volume
+from nncc.compiler.ir.program.launch import Function, Functor, Launch
+from nncc.compiler.ir.program.storage import Layouts
+from nncc.compiler.ir.tensor import Load
+from nncc.compiler.kernels.common.cost import Counts, Resources, total
+from nncc.compiler.kernels.common.functors import given
+from nncc.compiler.kernels.common.mma import is_narrow
+from nncc.compiler.kernels.common.pack import pack
+from nncc.compiler.kernels.common.partials import Partials
+from nncc.compiler.kernels.common.tile import round_up
+
+MERGE = 12  # instructions, for each pass of a thread over one slot
+
+
+def reducing(
+    launch: Launch, partials: Partials, keep: Function, stores: bool, layouts: Layouts
+) -> Launch:
+    """The launch that also calls `keep`. Unless it `stores` its result, it does only that."""
+    [functor], statistic, tile = launch.functors, partials.statistic, partials.tile
+    assert isinstance(keep.target, Load) and isinstance(functor.usage, Resources)
+    groups, passes = partials.groups_within(tile.span), 1 + (statistic.kind == "Moments")
+    shared = round_up(launch.shared_bytes, 16) + partials.slots * tile.n * 4 * passes**2
+
+    # Each pass takes two instructions for a term, and three shuffles for a warp's column.
+    terms, columns = prod(tile.sides) * tile.n, partials.slots * tile.n
+    instructions = passes * (2 * terms / 32 + 7 * columns / 4 + MERGE * columns / 32)
+    counts = Counts(instructions, wavefronts=passes * 3 * columns / 4)
+    moved = layouts.bytes(keep.target.tensor) - layouts.bytes(statistic.source) * (not stores)
+    used = replace(
+        functor.usage,
+        counts=total(functor.usage.counts, counts),
+        dram_bytes=functor.usage.dram_bytes + moved,
+        shared_bytes=shared,
+    )
+
+    settings = {"kind": statistic.kind, "n": tile.n, "slots": partials.slots, "groups": groups}
+    sizes = {"group_rows": volume(partials.sides[0].axes)} if len(tile.sides) == 1 else {}
+    functions = {"finish": _finish(functor, partials, stores, layouts), "keep": keep}
+    functor = replace(
+        functor,
+        settings={**functor.settings, "statistic": settings},
+        sizes={**functor.sizes, **sizes},
+        functions={**functor.functions, **functions},
+        output_tile=None,
+        usage=used,
+    )
+    targets = [x for x in launch.targets if stores or x is not statistic.source]
+    targets.append(keep.target.tensor)
+    return replace(launch, functors=(functor,), targets=(*targets,), shared_bytes=shared)
+
+
+def _finish(functor: Functor, partials: Partials, stores: bool, layouts: Layouts) -> Function:
+    """It returns the terms. Where it stores a result, they are those of the rounded result."""
+    finish, statistic = functor.functions["finish"], partials.statistic
+    place, element, source = finish.target, finish.element, statistic.source
+    assert isinstance(place, Load)
+    loops = [replace(x, term=pack(x.term, source.axes)) for x in statistic.loops]
+    statistic = replace(statistic, loops=(*loops,))
+    if not stores:
+        rough = is_narrow(layouts[source].dtype)
+        return Function(statistic.term(place, finish.value), element, FLOAT32, rough=rough)
+    term = statistic.term(place, given("stored", source.dtype, element, convert=True))
+    return replace(finish, epilogues=(*finish.epilogues, Function(term, element, FLOAT32)))
