@@ -108,7 +108,7 @@ def _fusion(statistic: Statistic, host: Selection, context: Context) -> Fusion |
     stores = not is_private or _reads_source(partials)
     keep = partials.keep() if whole is None or _reads_source(partials) else whole
     both = reducing(launch, partials, keep, stores, program.layouts)
-    if both.shared_bytes > context.target.shared_bytes:
+    if not both or both.shared_bytes > context.target.shared_bytes:
         return None
     saving = cheapest(reader, context).cost + _time(launch, context) - _time(both, context)
     if keep is whole:

@@ -34,7 +34,7 @@ NNCC_INLINE float sum_over_rows(Term term, Has has) {
 
 struct Sums {
   using Partial = Vector<float, 1>;
-  static constexpr bool Counts = false;
+  static constexpr bool Counts = false, Masks = false;
   template <int Rows, class Term, class Has>
   NNCC_INLINE static Partial of(Term term, Has has, float) {
     return {{sum_over_rows<Rows>(term, has)}};
@@ -44,7 +44,7 @@ struct Sums {
 
 struct Maxima {
   using Partial = Vector<float, 1>;
-  static constexpr bool Counts = false;
+  static constexpr bool Counts = false, Masks = false;
   template <int Rows, class Term, class Has>
   NNCC_INLINE static Partial of(Term term, Has has, float) {
     const auto larger_of = [](float a, float b) { return maximum(a, b); };
@@ -57,7 +57,7 @@ struct Maxima {
 // sum of squares, this keeps the digits of a small variance about a large mean.
 struct Moments {
   using Partial = Vector<float, 4>;
-  static constexpr bool Counts = true;
+  static constexpr bool Counts = true, Masks = false;
   NNCC_INLINE static float inverse(float count) { return approx_reciprocal(fmaxf(count, 1.f)); }
 
   template <int Rows, class Term, class Has>
@@ -70,6 +70,11 @@ struct Moments {
     const float count = a[2] + b[2], gap = a[0] * inverse(a[2]) - b[0] * inverse(b[2]);
     return {{a[0] + b[0], a[1] + b[1] + gap * (a[2] * b[2] * inverse(count)) * gap, count, 0.f}};
   }
+};
+
+// For a cropped image. A vector outside begins with a signalling NaN, which no arithmetic gives.
+struct MaskedMoments : Moments {
+  static constexpr bool Masks = true;
 };
 
 // In a GEMM, the rows that a warp reduces at once belong to at most so many `Groups`.
@@ -165,13 +170,18 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
 
   template <int Rows, class Acc, class Row, class Has>
   NNCC_INLINE static void publish_rows(Acc& acc, Row row, int slot, int n, Has has) {
-    const float count = Kind::Counts ? sum_over_rows<Rows>([](int) { return 1.f; }, has) : 0.f;
+    float count = 0.f;
     NNCC_UNROLL for (int v = 0; v < Acc::Columns / Width; ++v) {
+      const auto counts = [&](int i) {
+        return has(i) && !(Kind::Masks && bitcast<int>(acc(row(i), v * Width)) == 0x7f800001);
+      };
+      const auto one = [](int) { return 1.f; };
+      if (Kind::Counts && (v == 0 || Kind::Masks)) count = sum_over_rows<Rows>(one, counts);
       const int own = lane_id() / 4;  // eight lanes hold each result, and each stores another
       Partial kept = {};
       NNCC_ELEMENTS(Width) {
         const auto term = [&](int i) { return bitcast<float>(acc(row(i), v * Width + e)); };
-        const Partial partial = Kind::template of<Rows>(term, has, count);
+        const Partial partial = Kind::template of<Rows>(term, counts, count);
         if (e == 0 || e == own) kept = partial;
       }
       static_assert(Width <= 8, "a column has a lane of its own");

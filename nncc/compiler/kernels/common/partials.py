@@ -17,7 +17,7 @@ from nncc.compiler.ir.program.launch import Function
 from nncc.compiler.ir.program.output_tile import OutputTile
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.rewrite import expand, spread, substitute
-from nncc.compiler.ir.scalar import Reduce, Value
+from nncc.compiler.ir.scalar import Reduce, Value, Variable
 from nncc.compiler.ir.tensor import Load, Tensor
 from nncc.compiler.kernels.common.functors import Place, elements, flat, given, parameter, picked
 from nncc.compiler.kernels.common.pack import pack
@@ -56,8 +56,7 @@ class Partials:
     @cached_property
     def tensor(self) -> Tensor:
         parts = algebra.product(side.parts for side in self.sides)
-        numbers = 2 if self.statistic.kind == "Moments" else 1
-        shape = volume(self.groups), parts, numbers, volume(self.tile.columns)
+        shape = volume(self.groups), parts, self.statistic.numbers, volume(self.tile.columns)
         return Tensor(shape, FLOAT32, origin=None)
 
     def groups_within(self, rows: int) -> int:
@@ -87,13 +86,16 @@ class Partials:
             at |= spread(side.axes, position)
             inside &= scalar.inside([position], [volume(side.axes)])
 
-        def over_rows(term: Value) -> Value:
-            term = scalar.where(inside, term, identity(self._operator, FLOAT32))
-            return scalar.bind(Reduce, self._operator, rows, term)
+        present, term = (substitute(x, at) for x in self.statistic.term(self.place, self.place))
+        operator = self.statistic.operator
 
-        term = substitute(self.statistic.term(self.place), at)
-        deviation = term - over_rows(term) / self._count(part)
-        body = picked(which, [over_rows(term), over_rows(deviation * deviation)])
+        def over_rows(term: Value) -> Value:
+            term = scalar.where(inside & present, term, identity(operator, FLOAT32))
+            return scalar.bind(Reduce, operator, rows, term)
+
+        total, count = over_rows(term), over_rows(scalar.literal(1, FLOAT32))
+        deviation = term - total / scalar.maximum(count, 1)
+        body = picked(which, [total, over_rows(deviation * deviation), count])
         return Stage((self.tensor,), (substitute(body, spread(self.groups, group)),), ())
 
     @cached_property
@@ -109,9 +111,14 @@ class Partials:
         """Stores a block's part."""
         groups, parts, numbers, columns = self.tensor.shape
         group, part = parameter("group", groups).dim, parameter("part", parts).dim
-        element, column = elements(high(numbers)), parameter("column", columns).dim
+        element, column = elements(min(high(numbers), 2)), parameter("column", columns).dim
         target = self.tensor.at(group, part, element.dim, column)
-        return Function(given("partial", FLOAT32, element), element, target=target)
+        stores = Function(given("partial", FLOAT32, element), element, target=target)
+        if numbers != 3:
+            return stores
+        count = Variable(FLOAT32, "partial[2]", (column,))
+        third = Function(count, elements(1), target=self.tensor.at(group, part, 2, column))
+        return replace(stores, epilogues=(third,))
 
     def keep_whole(self) -> Function | None:
         """Stores the reader's own result, if a block has all the rows of each of its elements."""
@@ -131,10 +138,6 @@ class Partials:
         value = substitute(pack(expand(body, {loop.total: total}), target.axes), at)
         return Function(value, element, target=substitute(target.at(*target.index), at))
 
-    @property
-    def _operator(self) -> str:
-        return self.statistic.loops[0].total.operator
-
     def _numbers(self, part: Dim) -> Sequence[Dim]:
         return algebra.unflatten(part, [side.parts for side in self.sides])
 
@@ -152,27 +155,28 @@ class Partials:
                 continue
             fresh = {x: scalar.variable("k", x.extent) for x in axes if x not in rows}
             at |= {x: variable.dim for x, variable in fresh.items()}
-            variables = [x for x in variables if x is not loop.whole[n]] + [*fresh.values()]
+            variables = [x for x in variables if x is not loop.along[n]] + [*fresh.values()]
 
-        part = scalar.variable("k", self.tensor.shape[1])
-        group, column = (_position(axes) for axes in (self.groups, self.tile.columns))
-        term = self.tensor.at(group, part.dim, 0, column)
+        part, operator = scalar.variable("k", self.tensor.shape[1]), self.statistic.operator
+        group, column = (
+            algebra.substitute(_position(x), at) for x in (self.groups, self.tile.columns)
+        )
+        term, *more = (
+            self.tensor.at(group, part.dim, n, column) for n in range(self.statistic.numbers)
+        )
         if loop.centre is not None:
-            count, centre = self._count(part.dim), loop.centre
-            term, count = substitute(term, at), substitute(count, at)
-            gap = term * (1 / count) - centre
-            term = substitute(self.tensor.at(group, part.dim, 1, column), at) + count * gap * gap
-        else:
-            term = substitute(term, at)
+            count = more[1] if more[1:] else substitute(self._count(part.dim), at)
+            gap = term * (1 / scalar.maximum(count, 1)) - loop.centre
+            term = more[0] + count * gap * gap
         if self.sides[0].offset != 0:
             has_rows = substitute(scalar.holds(self.sides[0].count(part.dim) - 1), at)
-            term = scalar.where(has_rows, term, identity(self._operator, FLOAT32))
-        if self.statistic.kind != "Moments" and part.top in range(FEW_PARTS):
+            term = scalar.where(has_rows, term, identity(operator, FLOAT32))
+        if not more and part.top in range(FEW_PARTS):
             terms = (substitute(term, {part: n}) for n in range(part.high + 1))
-            term = reduce(lambda a, b: scalar.apply(self._operator, a, b), terms)
+            term = reduce(lambda a, b: scalar.apply(operator, a, b), terms)
         else:
             variables.insert(0, part)
-        total = scalar.bind(Reduce, self._operator, variables, term)
+        total = scalar.bind(Reduce, operator, variables, term)
         return scalar.retype(total, loop.total.dtype)
 
 

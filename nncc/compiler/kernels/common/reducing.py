@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from math import prod
 
-from nncc.base.dtypes import FLOAT32
+from nncc.base.dtypes import FLOAT32, INT32
+from nncc.compiler.ir import scalar
+from nncc.compiler.ir.numerics import identity
 from nncc.compiler.ir.products import volume
 from nncc.compiler.ir.program.launch import Function, Functor, Launch
 from nncc.compiler.ir.program.storage import Layouts
@@ -13,20 +15,22 @@ from nncc.compiler.ir.tensor import Load
 from nncc.compiler.kernels.common.cost import Counts, Resources, total
 from nncc.compiler.kernels.common.functors import given
 from nncc.compiler.kernels.common.mma import is_narrow
-from nncc.compiler.kernels.common.pack import pack
 from nncc.compiler.kernels.common.partials import Partials
 from nncc.compiler.kernels.common.tile import round_up
 
 MERGE = 12  # instructions, for each pass of a thread over one slot
+ABSENT = scalar.bitcast(scalar.literal(0x7F800001, INT32), FLOAT32)  # as in MaskedMoments
 
 
 def reducing(
     launch: Launch, partials: Partials, keep: Function, stores: bool, layouts: Layouts
-) -> Launch:
+) -> Launch | None:
     """The launch that also calls `keep`. Unless it `stores` its result, it does only that."""
     [functor], statistic, tile = launch.functors, partials.statistic, partials.tile
     assert isinstance(keep.target, Load) and isinstance(functor.usage, Resources)
-    groups, passes = partials.groups_within(tile.span), 1 + (statistic.kind == "Moments")
+    if not (finish := _finish(functor, partials, stores, layouts)):
+        return None
+    groups, passes = partials.groups_within(tile.span), min(statistic.numbers, 2)
     shared = round_up(launch.shared_bytes, 16) + partials.slots * tile.n * 4 * passes**2
 
     # Each pass takes two instructions for a term, and three shuffles for a warp's column.
@@ -43,7 +47,7 @@ def reducing(
 
     settings = {"kind": statistic.kind, "n": tile.n, "slots": partials.slots, "groups": groups}
     sizes = {"group_rows": volume(partials.sides[0].axes)} if len(tile.sides) == 1 else {}
-    functions = {"finish": _finish(functor, partials, stores, layouts), "keep": keep}
+    functions = {"finish": finish, "keep": keep}
     functor = replace(
         functor,
         settings={**functor.settings, "statistic": settings},
@@ -57,15 +61,22 @@ def reducing(
     return replace(launch, functors=(functor,), targets=(*targets,), shared_bytes=shared)
 
 
-def _finish(functor: Functor, partials: Partials, stores: bool, layouts: Layouts) -> Function:
+def _finish(
+    functor: Functor, partials: Partials, stores: bool, layouts: Layouts
+) -> Function | None:
     """It returns the terms. Where it stores a result, they are those of the rounded result."""
     finish, statistic = functor.functions["finish"], partials.statistic
     place, element, source = finish.target, finish.element, statistic.source
     assert isinstance(place, Load)
-    loops = [replace(x, term=pack(x.term, source.axes)) for x in statistic.loops]
-    statistic = replace(statistic, loops=(*loops,))
-    if not stores:
-        rough = is_narrow(layouts[source].dtype)
-        return Function(statistic.term(place, finish.value), element, FLOAT32, rough=rough)
-    term = statistic.term(place, given("stored", source.dtype, element, convert=True))
-    return replace(finish, epilogues=(*finish.epilogues, Function(term, element, FLOAT32)))
+    stored = given("stored", source.dtype, element, convert=True)
+    present, term = statistic.term(place, stored if stores else finish.value)
+    if statistic.kind != "MaskedMoments":
+        term = scalar.where(present, term, identity(statistic.operator, FLOAT32))
+    elif element in present.symbols:
+        return None
+    else:
+        term = scalar.where(present | scalar.holds(element.dim - 1), term, ABSENT)
+    terms = Function(term, element, FLOAT32)
+    if stores:
+        return replace(finish, epilogues=(*finish.epilogues, terms))
+    return replace(terms, rough=is_narrow(layouts[source].dtype))

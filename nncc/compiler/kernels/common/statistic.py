@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,8 +16,9 @@ from nncc.compiler.ir.program.storage import main_load
 from nncc.compiler.ir.rewrite import substitute, swap
 from nncc.compiler.ir.scalar import Apply, Reduce, Value, Variable
 from nncc.compiler.ir.tensor import Load, Tensor, loads
+from nncc.compiler.kernels.common.pack import pack
 
-Kind = Literal["Sums", "Maxima", "Moments"]  # as in tile/statistics.cuh
+Kind = Literal["Sums", "Maxima", "Moments", "MaskedMoments"]  # as in tile/statistics.cuh
 
 _ELEMENT = scalar.variable("element", 2)
 
@@ -29,8 +30,9 @@ class Loop:
     total: Reduce
     variables: Axes
     load: Load  # over those
-    whole: Mapping[int, Symbol]  # the tensor's axes that one of them runs through
+    along: Mapping[int, Symbol]  # the tensor's axes that one of them runs through
     term: Value  # over the tensor's own axes
+    present: Value  # over the same: whether there is a term
     centre: Value | None
 
 
@@ -51,13 +53,24 @@ class Statistic:
     def kind(self) -> Kind:
         if self.loops[0].total.operator == "maximum":
             return "Maxima"
-        return "Sums" if all(x.centre is None for x in self.loops) else "Moments"
+        if all(x.centre is None for x in self.loops):
+            return "Sums"
+        return "Moments" if scalar.is_number(self.loops[0].present, 1) else "MaskedMoments"
 
-    def term(self, place: Load, element: Value | None = None) -> Value:
-        """At a place in the result. The caller may have the element that lies there."""
-        at = dict(zip(self.source.axes, place.index, strict=True))
-        term = substitute(self.loops[0].term, at)
-        return swap(term, _element(self.source), place if element is None else element)
+    @property
+    def operator(self) -> str:
+        return self.loops[0].total.operator
+
+    @property
+    def numbers(self) -> int:
+        """Of a partial result: a total, its squared deviations, and a count that no size gives."""
+        return {"Moments": 2, "MaskedMoments": 3}.get(self.kind, 1)
+
+    def term(self, place: Load, element: Value) -> tuple[Value, Value]:
+        """Whether there is a term at a place in the result, and the term of its element."""
+        loop, at = self.loops[0], dict(zip(self.source.axes, place.index, strict=True))
+        term = substitute(pack(loop.term, self.source.axes), at)
+        return substitute(loop.present, at), swap(term, _element(self.source), element)
 
 
 def statistic_of(stage: Stage, program: Program) -> Statistic | None:
@@ -65,7 +78,7 @@ def statistic_of(stage: Stage, program: Program) -> Statistic | None:
         return None
     totals = [x for x in scalar.walk(*stage.bodies) if isinstance(x, Reduce)]
     loops = [loop for x in totals if (loop := _loop(x, program))]
-    alike = {(x.load.tensor, x.term, x.total.operator) for x in loops}
+    alike = {(x.load.tensor, x.term, x.present, x.total.operator) for x in loops}
     if len(alike) != 1 or len(loops) < len(totals) or program.counts_of(stage):
         return None
     source = loops[0].load.tensor
@@ -74,7 +87,7 @@ def statistic_of(stage: Stage, program: Program) -> Statistic | None:
         return None
     # A block has only some of the columns, and those lie last in memory.
     last = [n for n in program.layouts[source].order if source.shape[n] != 1][-1:]
-    axes = frozenset(loops[0].whole).intersection(*(x.whole for x in loops)).difference(last)
+    axes = frozenset(loops[0].along).intersection(*(x.along for x in loops)).difference(last)
     return Statistic(stage, writer, tuple(loops), axes) if axes else None
 
 
@@ -89,19 +102,26 @@ def _loop(total: Reduce, program: Program) -> Loop | None:
     term, load, tensor = substitute(term, digits), main_load(substitute(load, digits)), load.tensor
     if load is None or not scalar.is_number(load.inside, 1):
         return None
-    bare = {n: x for n, i in enumerate(load.index) if isinstance(x := algebra.only_atom(i), Symbol)}
-    bare = {
-        n: x
-        for n, x in bare.items()
-        if x.extent == tensor.shape[n] and sum(x in algebra.symbols(i) for i in load.index) == 1
-    }
+    runs = dict(_runs(load, variables, {*program.dimensions}))
+    at = {x: tensor.axes[n].dim - (load.index[n] - x.dim) for n, x in runs.items()}
     term = swap(term, load, _element(tensor))
-    known = {_ELEMENT, *bare.values(), *program.dimensions}
-    if not term.symbols <= known or any(x.tensor is tensor for x in loads(term)):
+    if not term.symbols <= {_ELEMENT, *at, *program.dimensions}:
         return None
-    term = substitute(term, {x: tensor.axes[n].dim for n, x in bare.items()}).cast(FLOAT32)
-    whole = {n: x for n, x in bare.items() if x in variables}
-    return Loop(total, variables, load, whole, term, centre)
+    if any(x.tensor is tensor for x in loads(term)):
+        return None
+    along = {n: x for n, x in runs.items() if x in variables}
+    present = scalar.inside([at[x] for x in along.values()], [x.extent for x in along.values()])
+    return Loop(total, variables, load, along, substitute(term, at).cast(FLOAT32), present, centre)
+
+
+def _runs(load: Load, variables: Axes, sizes: set[Symbol]) -> Iterator[tuple[int, Symbol]]:
+    """Each axis that is indexed by a symbol of its own. A loop's variable may skip its borders."""
+    used = [algebra.symbols(index) - sizes for index in load.index]
+    for n, (index, extent) in enumerate(zip(load.index, load.tensor.shape, strict=True)):
+        for x in (x for x in used[n] if sum(x in other for other in used) == 1):
+            is_cropped = x in variables and algebra.symbols(index - x.dim) <= sizes
+            if is_cropped or (index, extent) == (x.dim, x.extent):
+                yield n, x
 
 
 def _deviation(total: Reduce) -> tuple[Value, Value | None]:
