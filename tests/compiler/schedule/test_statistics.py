@@ -119,7 +119,8 @@ def test_a_statistic_in_an_epilogue(name, tmp_path):
 def test_ranges_of_sizes(filters, tmp_path):
     model = model_of(f"a = Conv(x, {filters}) {NORM}", ("batch", 16, "height", "width"))
     options = ORIN | {"dims": {"batch": "1..2", "height": "6..64", "width": "6..64"}}
-    assert kinds_in(built := compiled(model, **options)) == ["Moments"]
+    built = compiled(model, **options)
+    assert kinds_in(built) == ["Moments"]
     write_project(built, tmp_path)
     with Session(tmp_path, "cpu", runs=1) as session:
         for inputs in ({"x": normal(*shape)} for shape in [(2, 16, 6, 7), (2, 16, 37, 19)]):
@@ -166,8 +167,8 @@ def test_a_tuning_file_can_keep_a_statistic_apart():
 
 
 def test_int8_pools_its_rounded_levels(tmp_path):
-    model = model_of(CASES["squeeze_and_excite"][0], shape := (1, 16, 33, 35))
-    np.savez(data := tmp_path / "data.npz", x=normal(*shape))
+    model = model_of(CASES["squeeze_and_excite"][0], (1, 16, 33, 35))
+    np.savez(data := tmp_path / "data.npz", x=normal(6, 16, 33, 35) + normal(6, 16, 1, 1))
     nncc.build(model, tmp_path / "p", calibrate=data, device="orin-nano", precision="int8")
     assert "Reduction<Sums" in (tmp_path / "p/src/kernels.cuh").read_text()
     verify(tmp_path / "p", "cpu").raise_for_failure()

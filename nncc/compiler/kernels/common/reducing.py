@@ -58,7 +58,8 @@ def reducing(
     )
     targets = [x for x in launch.targets if stores or x is not statistic.source]
     targets.append(keep.target.tensor)
-    return replace(launch, functors=(functor,), targets=(*targets,), shared_bytes=shared)
+    launch = replace(launch, shared_bytes=shared, tile=f"{launch.tile}, with a statistic")
+    return replace(launch, functors=(functor,), targets=(*targets,))
 
 
 def _finish(
