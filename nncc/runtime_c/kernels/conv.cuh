@@ -9,6 +9,7 @@
 //   ThreadsPerPixel        the threads that copy one pixel
 //   height(), width(), N   the positions, and the outputs at each
 //   pixel(image, y, x, k)                the k-th piece of a pixel of the padded image
+//   store_pixel(image, y, x, k, vector)  only if later layers need the pixels that it computes
 //   weights(image, strip, step, k)       the Source of a lane's share of 16 columns
 //   Recomputes, terms(), term(image, y, x, column, k)    as in recompute.cuh
 //   bias, residual, finish               as in epilogue.cuh, at (image, y, x)
@@ -98,6 +99,22 @@ struct ConvBlock {
         });
   }
 
+  // A block stores the pixels up to its neighbours' first. The bands take turns.
+  template <class Own = Op>
+  NNCC_INLINE auto store_pixels(int) const -> decltype(void(&Own::store_pixel)) {
+    const unsigned rows = HaloHeight - Y::Overlap * (first_y + Tile::Height < op.height());
+    const unsigned columns = HaloWidth - X::Overlap * (first_x + Tile::Width < op.width());
+    const unsigned first = band * Threads + threadIdx.x, end = rows * HaloWidth * Vectors;
+    NNCC_UNROLL_BY(2) for (unsigned n = first; n < end; n += Bands * Threads) {
+      const unsigned y = n / Vectors / HaloWidth, x = n / Vectors % HaloWidth, k = n % Vectors;
+      const auto* const vector = reinterpret_cast<const typename Mma::A*>(pixel_at(y, x, k));
+      if (x >= columns) continue;
+      op.store_pixel(image, first_y * Y::Stride + y, first_x * X::Stride + x, k,
+                     load<16 / sizeof *vector>(vector));
+    }
+  }
+  NNCC_INLINE void store_pixels(long) const {}
+
   // The table is linear in its step and k, so each load is a constant offset from a lane's first.
   NNCC_INLINE void load_weights(Words (&weights)[WarpN / 16], int step) const {
     const auto at = [](Source source) { return static_cast<const char*>(source.address); };
@@ -171,6 +188,7 @@ struct ConvBlock {
     copy_wait<0>();
     __syncthreads();
 
+    store_pixels(0);
     multiply(acc, weights);
     SplitK::run(acc);
     const auto term = [&](int i, int v, int e, int k) {

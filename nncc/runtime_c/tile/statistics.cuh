@@ -5,8 +5,8 @@
 //   Statistic              a Reduction: its kind, the block's N columns, and the slots
 //   finish(...)            as in epilogue.cuh, but it returns a float term for each column
 //   group_rows()           in a GEMM, the neighbouring rows that have one statistic
-//   keep(group, part, column, partial)     stores the result for one block's part of an image or
-//                                          of a group of rows
+//   store_partial(group, part, column, partial)    for one block's part of an image, or of a
+//                                                  group of rows
 //
 // The terms take the place of the accumulators. Each warp reduces its own rows into a slot of
 // shared memory, behind the kernel's own, and the block then merges the slots in a fixed order.
@@ -123,7 +123,7 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
     const int part = at.y / Tile::Height * ceil_div(op.width(), Tile::Width) + at.x / Tile::Width;
     __syncthreads();
     for (int n = threadIdx.x; n < N && exists<N>(first_n + n, columns); n += Threads) {
-      op.keep(at.image, part, first_n + n, merged(0, Slots - 1, n));
+      op.store_partial(at.image, part, first_n + n, merged(0, Slots - 1, n));
     }
   }
 
@@ -158,8 +158,9 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
       const unsigned top = maximum(group * size, first_m) - first_m;
       const unsigned bottom = minimum((group + 1) * size, end) - 1 - first_m;
       if (!exists<N>(first_n + n, op.N())) continue;
-      op.keep(matrix * groups + group, first_m / Tile::M - group * size / Tile::M, first_n + n,
-              merged(top / Span + own, bottom / Span + own, n));
+      const int part = first_m / Tile::M - group * size / Tile::M;
+      op.store_partial(matrix * groups + group, part, first_n + n,
+                       merged(top / Span + own, bottom / Span + own, n));
     }
   }
 

@@ -47,7 +47,7 @@ def reducing(
 
     settings = {"kind": statistic.kind, "n": tile.n, "slots": partials.slots, "groups": groups}
     sizes = {"group_rows": volume(partials.sides[0].axes)} if len(tile.sides) == 1 else {}
-    functions = {"finish": finish, "keep": keep}
+    functions = {"finish": finish, "store_partial": keep}
     functor = replace(
         functor,
         settings={**functor.settings, "statistic": settings},

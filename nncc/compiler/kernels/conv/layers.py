@@ -13,7 +13,7 @@ from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.program.storage import main_load
 from nncc.compiler.ir.quantised.levels import fill_of
 from nncc.compiler.ir.rewrite import expand
-from nncc.compiler.ir.scalar import Reduce
+from nncc.compiler.ir.scalar import Reduce, Value
 from nncc.compiler.ir.tensor import Load, loads
 from nncc.compiler.kernels.common.candidate import Candidate, Context
 from nncc.compiler.kernels.common.functors import Place, inlined
@@ -21,6 +21,7 @@ from nncc.compiler.kernels.common.mma import is_narrow
 from nncc.compiler.kernels.common.product import Gemm, only_source, with_packed_weights
 from nncc.compiler.kernels.common.window import Window, window_of
 from nncc.compiler.kernels.conv.filter import Filter, filter_of
+from nncc.compiler.kernels.conv.stored_input import shared_source, stored_place
 from nncc.compiler.kernels.reduce.family import as_map
 
 
@@ -49,6 +50,7 @@ class Layers:
     before: Stage | None = None  # whose formula is a part of the window's pixel
     pool: Pool | None = None
     statistics: Candidate | None = None  # the launches that `before` needs, if it normalises
+    stored: Value | None = None  # where each pixel of `before` belongs, if other stages read it
 
     @property
     def stages(self) -> list[Stage]:
@@ -69,17 +71,22 @@ def _convolution(stage: Stage, context: Context) -> Layers | None:
 
 
 def _computing_its_input(layers: Layers, context: Context) -> Layers | None:
-    """A pixel is loaded about once, so a map that nothing else reads can run as it is loaded."""
+    """A pixel is loaded about once, so a map can run as it is loaded."""
     pixel = layers.window.pixel
     if (load := main_load(pixel)) is None:
         return None
-    before = only_source(load, [pixel, layers.gemm.epilogue], context)
+    gemm, stored = layers.gemm, None
+    before = only_source(load, [pixel, gemm.epilogue], context)
+    if not before and not layers.pool and (before := shared_source(load, gemm)):
+        if (stored := stored_place(load, layers.window, gemm)) is None:
+            return None
     if not before or before.call or not (found := context.analysed(as_map, before)):
         return None
     value, statistics = inlined(found[0], load), found[1]
     fill = fill_of(pixel if pixel.dtype == value.dtype else value)
     pixel = expand(pixel, {load: scalar.where(load.inside, value, fill)})
-    return Layers(layers.gemm, replace(layers.window, pixel=pixel), before, layers.pool, statistics)
+    window = replace(layers.window, pixel=pixel)
+    return Layers(gemm, window, before, layers.pool, statistics, stored)
 
 
 def _pooled(stage: Stage, context: Context) -> Layers | None:
