@@ -31,7 +31,7 @@ from nncc.compiler.schedule.deferred import place_deferred
 from nncc.compiler.schedule.epilogues import fuse_epilogues
 from nncc.compiler.schedule.horizontal import fuse_horizontally
 from nncc.compiler.schedule.prologues import fuse_prologues
-from nncc.compiler.schedule.statistics import select_with_statistics
+from nncc.compiler.schedule.selection import select_kernels
 from nncc.compiler.training import Trainer, repack
 from nncc.plan import Plan
 
@@ -50,7 +50,7 @@ def passes(options: Options, tuning: Tuning) -> dict[str, Callable[[Program], Pr
         "order": order_updates,
         "precision": partial(choose_precision, options=options),
         "layout": choose_layouts,
-        "select": partial(select_with_statistics, target=target, tuning=tuning),
+        "select": partial(select_kernels, target=target, tuning=tuning),
         "horizontal": partial(fuse_horizontally, target=target),
         "deferred": place_deferred,
         "epilogues": fuse_epilogues,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import partial
 from math import fsum
 
 from nncc.compiler.ir.program import Program
@@ -15,13 +16,18 @@ from nncc.compiler.kernels.common.target import Target
 from nncc.compiler.kernels.common.tuning import Tuning
 from nncc.compiler.schedule.candidates import Candidates, collect_candidates
 from nncc.compiler.schedule.prologues import could_be_prologue
+from nncc.compiler.schedule.statistics import with_statistics
 
 BEAM_WIDTH = 64  # the sets of fused groups that the search keeps at each step
 MEASURED_SAVING = 1e6  # of a group that the tuning file fuses: more than any estimate
 
 
-def select_kernels(
-    program: Program, target: Target, tuning: Tuning, settled: Sequence[Selection] = ()
+def select_kernels(program: Program, target: Target, tuning: Tuning) -> Program:
+    return with_statistics(partial(_select, target, tuning), program, target, tuning)
+
+
+def _select(
+    target: Target, tuning: Tuning, program: Program, settled: Sequence[Selection]
 ) -> Program:
     """The stages of the `settled` selections keep those."""
     found = collect_candidates(Context(program, target, tuning))

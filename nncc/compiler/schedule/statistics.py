@@ -7,7 +7,7 @@ twice: the second time for the readers as they have become, and for the small st
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from nncc.compiler.ir.program import Program
@@ -23,9 +23,12 @@ from nncc.compiler.kernels.common.target import Target
 from nncc.compiler.kernels.common.tuning import Tuning, bounds, describes, method_choice, tuning_key
 from nncc.compiler.kernels.reduce.family import cheapest
 from nncc.compiler.kernels.reduce.normalisations import statistics_apart
-from nncc.compiler.schedule.selection import select_kernels
 
 _REDUCES = re.compile("Norm|Pool|Reduce")
+
+Select = Callable[
+    [Program, Sequence[Selection]], Program
+]  # all but the selections that it is given
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,11 @@ class Fusion:
     saving: float
 
 
-def select_with_statistics(program: Program, target: Target, tuning: Tuning) -> Program:
+def with_statistics(select: Select, program: Program, target: Target, tuning: Tuning) -> Program:
     """Training steps aside, since it places the sums of its gradients by other rules."""
     found = [] if program.backward else [x for x in program.stages if statistic_of(x, program)]
     split = {x: halves for x in found if (halves := _split(x))}
-    first = select_kernels(_with_stages(program, split), target, tuning)
+    first = select(_with_stages(program, split), ())
     if not found:
         return first
 
@@ -63,15 +66,16 @@ def select_with_statistics(program: Program, target: Target, tuning: Tuning) -> 
         if fuses:
             launches = *host.launches[:-1], fusion.launch
             host = replace(host, stages=(*host.stages, fusion.added), launches=launches)
+            host = replace(host, variants=tuple)  # the reader counts on this tile
             changes |= {last: (last, fusion.added), reader: [*filter(None, [fusion.reader])]}
-        settled[last] = _fixed(_noting(host, choice))
+        settled[last] = _noting(host, choice)
         choices |= dict.fromkeys(changes.get(reader, [reader]), choice)
 
     for whole, (table, applied) in split.items():  # one launch can do both, if nothing took either
         if table not in changes and applied not in taken:
             changes |= {table: (), applied: (whole,)}
             choices |= {whole: choices[table]} if table in choices else {}
-    second = select_kernels(_with_stages(first, changes), target, tuning, [*settled.values()])
+    second = select(_with_stages(first, changes), [*settled.values()])
     noted = (_noting(x, *(choices[s] for s in x.stages if s in choices)) for x in second.selections)
     return second.selecting([*noted])
 
@@ -146,9 +150,3 @@ def _noting(selection: Selection, *choices: Choice) -> Selection:
         return selection
     launches = tuple(replace(x, choices=(*x.choices, *choices)) for x in selection.launches)
     return replace(selection, launches=launches)
-
-
-def _fixed(selection: Selection) -> Selection:
-    """It keeps its tile, whatever launch it may share."""
-    fixed: Selection = replace(selection, beside=lambda _: fixed)
-    return fixed

@@ -31,6 +31,8 @@ GIVEN = {
     "up": weights(16, 24, 3, 3),
     "each": weights(24, 1, 3, 3),
     "back": weights(24, 24, 1, 1),
+    "again": weights(24, 24, 3, 3),
+    "border": [0, 0, 1, 1] * 2,
     "out": weights(8, 24, 1, 1),
     "dense": weights(40, 16).T,
     "gain": normal(24),
@@ -172,3 +174,22 @@ def test_int8_pools_its_rounded_levels(tmp_path):
     nncc.build(model, tmp_path / "p", calibrate=data, device="orin-nano", precision="int8")
     assert "Reduction<Sums" in (tmp_path / "p/src/kernels.cuh").read_text()
     verify(tmp_path / "p", "cpu").raise_for_failure()
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        f"c = Conv<{SAME}>(n, again)",
+        'p = Pad<mode = "reflect">(n, border) c = Conv(p, again)',
+    ],
+    ids=["zeros", "reflection"],
+)
+def test_a_convolution_stores_the_normalised_input_that_a_residual_needs(layer, tmp_path):
+    text = f"a = Conv(x, point) n = InstanceNormalization(a, gain, gain) {layer}"
+    model = model_of(f"{text} r = Relu(c) d = Conv(r, back) y = Add(d, n)", (2, 16, 45, 51))
+    built, inputs = compiled(model, **ORIN), {"x": normal(2, 16, 45, 51)}
+    assert "store_pixel" in built.sources["src/kernels.cuh"]
+    assert "map" not in [launch.kind for launch in built.plan.launches]
+    write_project(built, tmp_path)
+    with Session(tmp_path, "cpu", runs=1) as session:
+        assert_close(session.run(inputs), onnxruntime_run(model, inputs), "fp16")

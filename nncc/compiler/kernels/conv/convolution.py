@@ -115,7 +115,7 @@ def arrangements(layers: Layers) -> Iterator[Convolution]:
     window, layouts = layers.window, layers.gemm.context.layouts
     thin = volume(window.channels) % layers.gemm.mma.vector != 0
     filters, dense = high(volume(window.n)), window.x.dilation == 1
-    if by_phases := phased(window):
+    if layers.stored is None and (by_phases := phased(window)):
         yield arranged(by_phases, 1)
     folds = sorted({1, 2, 4, 8, 16 // filters if 2 < filters < 8 else 1})
     for fold in folds if dense and not layers.pool else (1,):

@@ -26,6 +26,7 @@ from nncc.compiler.kernels.common.tuning import method_choice, tuning_key
 from nncc.compiler.kernels.conv.convolution import Convolution, arrangements
 from nncc.compiler.kernels.conv.filter import Filter
 from nncc.compiler.kernels.conv.layers import Pool, layers_ending_with
+from nncc.compiler.kernels.conv.stored_input import storing
 from nncc.compiler.kernels.conv.tiles import Problem, problem_of, stored, timed, usage
 from nncc.compiler.kernels.conv.weights import Weights
 
@@ -63,6 +64,8 @@ def _launches(convolution: Convolution, problem: Problem, tile: Tile) -> list[La
     functions = {"pixel": _pixel(convolution, tile), "weights": weights.loader()}
     functions |= gemm.functions(outputs, element)
     functions["finish"] = replace(functions["finish"], guard=scalar.holds(row.top - outputs[row]))
+    if layers.stored is not None:
+        functions["store_pixel"] = storing(layers.stored, window, tile.mma)
     sizes = window.sizes | {"terms": volume((*window.taps, *window.channels))}
     # An odd run of vectors repeats its last, against weights of zero.
     pads = not scalar.is_number(window.present, 1) or problem.x.taps * problem.chunk % 2 == 1
@@ -90,6 +93,8 @@ def _launches(convolution: Convolution, problem: Problem, tile: Tile) -> list[La
     first = layers.statistics.build() if layers.statistics else []
     held = used.resident_blocks(gemm.context.target)
     launch = launch_of("conv", functor, layers.stages, used, *grid, tile, resident_blocks=held)
+    if layers.before and layers.stored is not None:
+        launch = replace(launch, targets=(*layers.before.targets, *launch.targets))
     return [*first, launch]
 
 

@@ -128,6 +128,9 @@ def _input(convolution: Convolution) -> Copy:
     scale = count / len(pieces) / convolution.vectors  # from the sample to one vector
     instructions = scale * group * (requests * ADDRESS + each * (piece.high + 1))
     moved, lines = _traffic(read, window.x.coordinate, rank, piece, layouts)
+    if (before := convolution.layers.before) and convolution.layers.stored is not None:
+        size, instructions = size + layouts.bytes(before.targets[0]), instructions + PIXEL
+        moved, lines = moved + 16 / scale, lines + 1 / 8 / scale
     copied = ready and piece.extent == convolution.mma.vector
     return Copy(size, instructions, 8 * scale * lines, scale * moved, asynchronous=copied)
 
