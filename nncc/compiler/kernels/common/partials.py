@@ -101,10 +101,8 @@ class Partials:
     @cached_property
     def reader(self) -> Stage:
         """The statistic's stage, reading the parts."""
-        stage, totals = (
-            self.statistic.reader,
-            {x.total: self._total(x) for x in self.statistic.loops},
-        )
+        stage, loops = self.statistic.reader, self.statistic.loops
+        totals: dict[Value, Value] = {x.total: self._total(x) for x in loops}
         return replace(stage, bodies=(expand(stage.bodies[0], totals),))
 
     def keep(self) -> Function:
@@ -192,8 +190,8 @@ def partials_of(statistic: Statistic, tile: OutputTile) -> Partials | None:
     reduced = {x for n in statistic.axes for x in digits[n]} | {x for x in own if x.top == 0}
     if len(tile.sides) > 1:
         sides = tuple(Side((x,), size) for x, size in zip(tile.rows, tile.sides, strict=True))
-        found = Partials(statistic, tile, place, tile.images, sides, (*digits,))
-        return found if reduced.issuperset(tile.rows) else None
+        in_images = Partials(statistic, tile, place, tile.images, sides, (*digits,))
+        return in_images if reduced.issuperset(tile.rows) else None
     rows = (*takewhile(reduced.__contains__, reversed(tile.rows)),)[::-1]
     outer, [size] = tile.rows[: len(tile.rows) - len(rows)], tile.sides
     is_aligned = isinstance(count := volume(rows), int) and size % count == 0

@@ -99,7 +99,8 @@ def _loop(total: Reduce, program: Program) -> Loop | None:
     if load is None or load.children or any(isinstance(x, Reduce) for x in scalar.walk(term)):
         return None
     variables, digits = split_digits(total.variables, load.index)
-    term, load, tensor = substitute(term, digits), main_load(substitute(load, digits)), load.tensor
+    tensor = load.tensor
+    term, load = substitute(term, digits), main_load(substitute(load, digits))
     if load is None or not scalar.is_number(load.inside, 1):
         return None
     runs = dict(_runs(load, variables, {*program.dimensions}))

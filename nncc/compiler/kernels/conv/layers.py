@@ -78,8 +78,8 @@ def _computing_its_input(layers: Layers, context: Context) -> Layers | None:
     gemm, stored = layers.gemm, None
     before = only_source(load, [pixel, gemm.epilogue], context)
     if not before and not layers.pool and (before := shared_source(load, gemm)):
-        if (stored := stored_place(load, layers.window, gemm)) is None:
-            return None
+        stored = stored_place(load, layers.window, gemm)
+        before = None if stored is None else before
     if not before or before.call or not (found := context.analysed(as_map, before)):
         return None
     value, statistics = inlined(found[0], load), found[1]
