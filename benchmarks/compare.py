@@ -1,6 +1,6 @@
 """Times nncc against PyTorch, torch.compile and TensorRT, and prints a Markdown table.
 
-Needs torch and onnxscript, for most rows torchvision or transformers too, and downloads nothing.
+Needs torch, and by the row onnxscript, torchvision, transformers or onnxruntime. Downloads nothing.
 Without a GPU it exports and builds each network, and then exits with status 3.
 """
 
@@ -11,26 +11,31 @@ import statistics
 import subprocess
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import decoder
+import numpy as np
 import torch
 from incremental import code_digest, once
 from networks import network
-from peers import SOLVER, Run, decoding_peers, export, peers, training_peers
+from peers import SOLVER, Run, decoding_peers, export, peers, tensorrt, training_peers
 from rows import PEERS, ROWS, Row, table
+from workloads import vision_language
+from workloads.models import expected_output, save_workload
 
 import nncc
 from nncc.backends.session import Session
 from nncc.backends.toolchain import find_nvcc, gpu_capability
 from nncc.base.options import ARCHS, parse_options
-from nncc.check.compare import TOLERANCES, within
+from nncc.check.compare import TOLERANCES, Comparison, within
 from nncc.errors import MismatchError, NnccError, ToolchainError
+from nncc.plan import Port
 from nncc.plan.arrays import read_npz, write_npz
 from nncc.plan.manifest import read_manifest
 from nncc.tools.results import write_json
@@ -38,7 +43,7 @@ from nncc.tools.tune import tune
 from nncc.tools.verify import verify
 
 DISTANCES = TOLERANCES | {"int8": 0.2}  # from the float model, as PyTorch runs it
-SOURCES = "networks.py", "decoder.py", "peers.py"  # of the exported models
+SOURCES = "networks.py", "decoder.py", "peers.py", "workloads/*.py"  # of the exported models
 REPEATS = 1000
 ROUND_US = 20_000  # how long one round of replays should last
 
@@ -51,33 +56,43 @@ def network_of(row: Row) -> tuple[torch.nn.Module, torch.Tensor]:
     return net, x
 
 
-def build(row: Row, folder: Path, arch: str, tuned: bool) -> Path:
-    """The row's project, with its model and PyTorch's results beside it. Reuses what is there."""
-    project = folder / row.name
-    model, golden = project.with_suffix(".onnx"), project.with_suffix(".npz")
-    options, tuning = {"precision": row.precision}, None
-    exact = () if row.precision == "int8" else golden  # PyTorch's results are the float model's
-    if row.precision == "int8":
+def options_of(row: Row, golden: Path) -> dict[str, object]:
+    options: dict[str, object] = {"precision": row.precision}
+    if row.precision == "int8" and not row.has_four_bits:
         options["calibrate"] = golden
     if row.decodes:
-        options |= {
-            "dims": {"past": (0, decoder.SIZES.room - 1)},
-            "states": {"present.*": "past.*"},
-        }
-        exact = ()  # which are after many runs
+        room = (vision_language if row.is_workload else decoder).SIZES.room
+        dims = {"past": (0, room - 1), **({"seq": 1} if row.is_workload else {})}
+        options |= {"dims": dims, "states": {"present.*": "past.*"}}
     if row.trains:
         options |= {"train": ["*"], "criteria": {"output": "cross-entropy"}}
+    return options
+
+
+def save(row: Row, model: Path, golden: Path) -> None:
+    """The model, and its inputs with the output that PyTorch or onnxruntime gives for them."""
+    if row.is_workload:
+        inputs = save_workload(row.network, np.float16 if row.decodes else np.float32, model)
+        given = {name: x for name, x in inputs.items() if not name.startswith("past.")}
+        write_npz(golden, given | {"output": expected_output(model, inputs)})
+        return
+    net, x = network_of(row)
+    write_npz(golden, {"input": x.numpy(), "output": net(x).numpy()})
+    net.export(model) if row.decodes else export(net, x, model)
+
+
+def build(row: Row, folder: Path, arch: str, tuned: bool) -> Path:
+    """The row's project, with its model and expected results beside it. Reuses what is there."""
+    project = folder / row.name
+    model, golden = project.with_suffix(".onnx"), project.with_suffix(".npz")
+    options, tuning = options_of(row, golden), None
+    # The build can check the results only if they are all the outputs of one run of its own model.
+    exact = () if row.precision == "int8" or row.decodes or row.is_workload else golden
     if missing := [name for name in row.needs if not find_spec(name)]:
         raise ToolchainError(f"{row.name} needs {' and '.join(missing)}")
-
-    def save() -> None:
-        net, x = network_of(row)
-        write_npz(golden, {"input": x.numpy(), "output": net(x).numpy()})
-        net.export(model) if row.decodes else export(net, x, model)
-
-    sources = [Path(__file__).with_name(name).read_bytes() for name in SOURCES]
-    origin = str(torch.__version__), platform.machine(), sources
-    once(model, save, origin)
+    paths = sorted(path for pattern in SOURCES for path in Path(__file__).parent.glob(pattern))
+    origin = str(torch.__version__), platform.machine(), [path.read_bytes() for path in paths]
+    once(model, partial(save, row, model, golden), origin)
     if tuned:
         tuning = project.with_suffix(".json")
         tune(model, tuning, parse_options(model, archs=[arch], **options))
@@ -113,42 +128,41 @@ def measure(row: Row, folder: Path, arguments: argparse.Namespace) -> None:
         len(plan.all_launches) - len(plan.launches) + 2 if row.trains else len(plan.launches)
     )
     golden = read_npz(project.with_suffix(".npz"))
-    x, want = torch.tensor(golden["input"]), golden["output"]
-    labels = torch.arange(row.batch) % want.shape[-1]
+    want = golden.pop("output")
+    given = {name: torch.tensor(x) for name, x in golden.items()}
+    x, labels = next(iter(given.values())), torch.arange(row.batch) % want.shape[-1]
     if row.trains:
         want = torch.nn.functional.cross_entropy(torch.tensor(want), labels).numpy()
 
     def check(got: torch.Tensor) -> None:
-        comparison = within(want, DISTANCES[row.precision]).judge(got.cpu().numpy())
+        comparison = compared(row, got, want, DISTANCES[row.precision])
         row.error = comparison.error
         if comparison.problem:
-            raise MismatchError(f"nncc differs from PyTorch: {comparison.problem}")
+            raise MismatchError(f"nncc differs from the model: {comparison.problem}")
 
     if arguments.check_on_cpu and row.trains:
         verify(project, "cpu").raise_for_failure()
     elif arguments.check_on_cpu:
         with Session(project, "cpu", runs=1) as session:
-            steps = x.split(1, 1) if row.decodes else [x]
-            outputs = [session.run({"input": step.numpy()})["output"] for step in steps]
+            steps = [{"input": y.numpy()} for y in x.split(1, 1)] if row.decodes else [golden]
+            outputs = [session.run(step)["output"] for step in steps]
             check(torch.from_numpy(outputs[-1]))
     if arguments.prepare:
         shared_library(project, arch)
     if not gpu:
         return
-    inputs = [x.cuda(), labels.cuda()] if row.trains else [x.cuda()]
-    with loaded(project, arch, inputs, torch.empty(want.shape, device="cuda")) as run:
+    if row.trains:
+        inputs, results = [x.cuda(), labels.cuda()], [torch.empty(want.shape, device="cuda")]
+    else:
+        inputs, results = [given[y.name].cuda() for y in plan.inputs], map(allocated, plan.outputs)
+    with loaded(project, arch, inputs, [*results]) as run:
         (graph, got), (chain, _) = capture(run), capture(run, row.chain)
         check(got)
         row.repeatable = is_repeatable(graph, got)
         if not row.repeatable:
             raise MismatchError(f"the outputs changed within {REPEATS} runs")
         row.note("nncc", timed(graph), timed(chain) / row.chain)
-    net, precision = network_of(row)[0], row.precision
-    if row.trains:
-        rivals = training_peers(net, x, labels, precision)
-    else:
-        rivals = decoding_peers(net, x) if row.decodes else peers(net, x, precision, folder)
-    for name, prepare in rivals:
+    for name, prepare in rivals(row, x, labels, folder):
         if name not in (arguments.peer or PEERS):
             continue
         try:
@@ -157,13 +171,45 @@ def measure(row: Row, folder: Path, arguments: argparse.Namespace) -> None:
         except Exception as error:  # Whatever stops one peer, the others can still be timed.
             print(f"warning: {name} cannot run {row.name}: {error}", file=sys.stderr)
             continue
-        if problem := within(want, 0.1).judge(got.float().cpu().numpy()).problem:
+        if problem := compared(row, got, want, 0.1).problem:
             print(f"warning: {name} is far off on {row.name}: {problem}", file=sys.stderr)
         row.note(name, timed(graph), timed(chain) / row.chain)
 
 
+def compared(row: Row, got: torch.Tensor, want: np.ndarray, distance: float) -> Comparison:
+    """A workload is deep, and has a few values that random weights make sensitive. So it is judged
+    by its relative rms error, and any other row value by value."""
+    values, want = got.float().cpu().numpy(), want.astype(np.float32)
+    if not row.is_workload:
+        return within(want, distance).judge(values)
+    error = float(np.linalg.norm(values - want) / np.linalg.norm(want))
+    return Comparison(error) if error <= distance else Comparison(error, f"by {error:.1%}")
+
+
+def rivals(
+    row: Row, x: torch.Tensor, labels: torch.Tensor, folder: Path
+) -> Iterable[tuple[str, Callable[[], Run]]]:
+    def workload_in_fp16() -> Run:
+        inputs = save_workload(row.network, np.float16, path := folder / "tensorrt.onnx")
+        return tensorrt(path, {name: torch.tensor(x) for name, x in inputs.items()}, torch.float16)
+
+    if row.is_workload:
+        readable = find_spec("tensorrt") and not row.has_four_bits
+        return [("TensorRT", workload_in_fp16)] if readable else []
+    net = network_of(row)[0]
+    if row.trains:
+        return training_peers(net, x, labels, row.precision)
+    return decoding_peers(net, x) if row.decodes else peers(net, x, row.precision, folder)
+
+
+def allocated(port: Port) -> torch.Tensor:
+    return torch.empty(port.shape, dtype=getattr(torch, port.dtype), device="cuda")
+
+
 @contextmanager
-def loaded(project: Path, arch: str, inputs: list[torch.Tensor], y: torch.Tensor) -> Iterator[Run]:
+def loaded(
+    project: Path, arch: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]
+) -> Iterator[Run]:
     """The project's C interface in this process, so that one timer serves nncc and its peers."""
     library, handle = ctypes.CDLL(str(shared_library(project, arch))), ctypes.c_void_p()
     plan, solver = read_manifest(project), (ctypes.c_float * 6)(*SOLVER.values())
@@ -171,7 +217,7 @@ def loaded(project: Path, arch: str, inputs: list[torch.Tensor], y: torch.Tensor
         [token.clone() for token in inputs[0].split(1, 1)] if plan.caches else inputs[:1]
     )
     trains, inputs = plan.training, [last, *inputs[1:]]
-    pointers = [tensor.data_ptr() for tensor in (*inputs, y)]
+    pointers, y = [tensor.data_ptr() for tensor in (*inputs, *outputs)], outputs[-1]
 
     def call(function: str, *addresses: int) -> None:
         if status := library[f"{project.name}_{function}"](*map(ctypes.c_void_p, addresses)):

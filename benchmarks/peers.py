@@ -1,7 +1,7 @@
 """What nncc is measured against. Each peer becomes a function that enqueues one run."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -41,7 +41,8 @@ def peers(
             yield "PyTorch", partial(_fused_cudnn, placed, given)
         yield "torch.compile", partial(frozen, copy.deepcopy(placed), given)
     if find_spec("tensorrt"):
-        yield "TensorRT", partial(_tensorrt, net, x, folder / "tensorrt.onnx")
+        path = folder / "tensorrt.onnx"
+        yield "TensorRT", lambda: tensorrt(export(net, x, path), {"input": x}, dtype)
 
 
 def training_peers(
@@ -130,26 +131,27 @@ def frozen(net: nn.Module, x: torch.Tensor) -> Run:
     return run
 
 
-def _tensorrt(net: nn.Module, x: torch.Tensor, path: Path) -> Run:
+def tensorrt(path: Path, inputs: Mapping[str, torch.Tensor], dtype: torch.dtype) -> Run:
     """For TensorRT 10 and later. The network is strongly typed: the file gives the precision."""
     import tensorrt as trt
 
     logger = trt.Logger(trt.Logger.ERROR)
+    trt.init_libnvinfer_plugins(logger, "")  # one of which is a scatter that adds
     builder, runtime = trt.Builder(logger), trt.Runtime(logger)
     graph = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(graph, logger)
-    if not parser.parse_from_file(str(export(net, x, path))):
+    if not parser.parse_from_file(str(path)):
         raise RuntimeError(parser.get_error(0))
     settings = builder.create_builder_config()
     settings.clear_flag(trt.BuilderFlag.TF32)
     engine = runtime.deserialize_cuda_engine(builder.build_serialized_network(graph, settings))
-    context, x = engine.create_execution_context(), x.cuda()
-    dtype = next(net.parameters()).dtype
+    context = engine.create_execution_context()
     y = torch.empty(tuple(engine.get_tensor_shape("output")), dtype=dtype, device="cuda")
-    context.set_tensor_address("input", x.data_ptr())
-    context.set_tensor_address("output", y.data_ptr())
+    tensors = {name: x.cuda() for name, x in inputs.items()} | {"output": y}
+    for name, tensor in tensors.items():
+        context.set_tensor_address(name, tensor.data_ptr())
 
-    def run(kept_alive: object = (logger, runtime, engine, x)) -> torch.Tensor:
+    def run(kept_alive: object = (logger, runtime, engine, tensors)) -> torch.Tensor:
         if not context.execute_async_v3(torch.cuda.current_stream().cuda_stream):
             raise RuntimeError("TensorRT could not enqueue")
         return y

@@ -28,6 +28,33 @@ ROWS = [
     ("lenet5", "fp32", 8, True),
     ("resnet18", "fp16", 8, True),
 ]
+# The networks in workloads/, which are ONNX graphs, and their precisions.
+WORKLOADS = {
+    "yolov8n": ("fp16", "int8"),
+    "lift_splat": ("fp16",),
+    "pillars": ("fp16",),
+    "odd_channels": ("fp16",),
+    "pyramid_head": ("fp16",),
+    "squeeze_excite": ("fp16",),
+    "attention_on_a_map": ("fp16",),
+    "qwen3vl_vision": ("fp16", "int8"),
+    "qwen3vl_prefill": ("fp16", "int8"),
+    "qwen3vl_decode": ("fp16",),
+}
+ROWS += [(name, precision, 1) for name, precisions in WORKLOADS.items() for precision in precisions]
+
+# TensorRT's milliseconds for the whole model on a Jetson Orin Nano Super, and how many times that
+# repeats the row. They are from github.com/hokwangchoi/jetson-orin-nano-benchmarks at 91f5b77.
+# Its language model ran in TensorRT Edge-LLM, and multiplied in fp16.
+PUBLISHED = {
+    "yolov8n_fp16_1": (4.43, 1),
+    "yolov8n_int8_1": (3.49, 1),
+    "qwen3vl_vision_fp16_1": (208.0, 12),
+    "qwen3vl_vision_int8_1": (208.0, 12),
+    "qwen3vl_prefill_fp16_1": (210.8, 14),
+    "qwen3vl_prefill_int8_1": (210.8, 14),
+    "qwen3vl_decode_fp16_1": (16.7, 1),
+}
 
 Times = dict[str, float]  # microseconds for a run, of nncc and of each peer
 
@@ -52,16 +79,27 @@ class Row:
     @property
     def decodes(self) -> bool:
         """Whether a run is one token, against a cache."""
-        return self.network == "smollm2"
+        return self.network in ("smollm2", "qwen3vl_decode")
+
+    @property
+    def is_workload(self) -> bool:
+        return self.network in WORKLOADS
+
+    @property
+    def has_four_bits(self) -> bool:
+        """Such weights need operators of onnxruntime's, which TensorRT does not read."""
+        return self.network in ("qwen3vl_prefill", "qwen3vl_decode")
 
     @property
     def chain(self) -> int:
         """Enough runs that the host's call for a replay is short beside them."""
-        return 32 if self.batch == 1 and not self.decodes else 4
+        return 32 if self.batch == 1 and not (self.decodes or self.name in PUBLISHED) else 4
 
     @property
     def needs(self) -> list[str]:
         """The modules that define and export the network."""
+        if self.is_workload:
+            return ["torch", "onnxruntime"]
         library = {"lenet5": [], "policy": [], "smollm2": [], "minilm": ["transformers"]}
         return ["torch", "onnxscript", *library.get(self.network, ["torchvision"])]
 
@@ -84,7 +122,13 @@ class Row:
         ]
         tokens = ["tokens a second", *[""] * len(facts), *rates, ""]
         lines = [[*facts, "1", *_cells(self.single)], *[chained] * bool(self.chained)]
-        return lines + [tokens] * bool(self.decodes and self.single)
+        lines += [tokens] * bool(self.decodes and self.single)
+        if self.name in PUBLISHED:
+            milliseconds, repeats = PUBLISHED[self.name]
+            source = "published for an Orin Nano Super" + f", divided by {repeats}" * (repeats > 1)
+            cells = [*[""] * (len(facts) + len(PEERS)), f"{1e3 * milliseconds / repeats:.0f}", ""]
+            lines.append([source, *cells])
+        return lines
 
 
 def _cells(times: Times) -> list[str]:

@@ -47,7 +47,8 @@ class Steps:
             *self._checks("racecheck", FAMILIES, weight=2),
             *self._checks("bits", FAMILIES + NETWORKS),
             *self._checks("bench", NETWORKS, weight=ALONE),
-            *self._peers([row for row in rows if row.batch < 32]),
+            *self._peers([row for row in rows if row.batch < 32 and not row.is_workload]),
+            *self._peers([row for row in rows if row.is_workload]),
             *self._peers([row for row in rows if row.batch >= 32]),
         ]
 
@@ -80,11 +81,16 @@ class Steps:
         useless = "this PyTorch has no CUDA" * version("torch").endswith("+cpu")
         yield from (replace(x, missing=x.missing or useless) for x in self._exports(rows))
         for peer in PEERS:
-            for row in (row for row in rows if not (row.trains and peer == "TensorRT")):
-                missing = _missing(*row.needs, *["tensorrt"] * (peer == "TensorRT")) or useless
+            for row in rows:
+                if row.trains if peer == "TensorRT" else row.is_workload:
+                    continue
+                # A workload has this one step, so it times nncc even without TensorRT.
+                needs = ["tensorrt"] * (peer == "TensorRT" and not row.is_workload)
+                missing = _missing(*row.needs, *needs) or useless
                 step = Step(peer, row.name, [], LONG, ALONE, missing, _NO_PEER)
+                flags = [] if row.is_workload else ["--peer", peer]
                 figures = step.log(self.report).with_suffix(".json")
-                yield replace(step, command=self._compare(row, "--peer", peer, "--json", figures))
+                yield replace(step, command=self._compare(row, *flags, "--json", figures))
 
 
 def _missing(*modules: str) -> str:

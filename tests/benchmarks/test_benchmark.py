@@ -2,9 +2,13 @@ import json
 import subprocess
 import sys
 
+import numpy as np
+import onnx
 import pytest
 from support import ROOT, needs_gpu
 
+from benchmarks.rows import PUBLISHED, ROWS, WORKLOADS, Row, table
+from benchmarks.workloads.models import save_workload
 from nncc.backends.toolchain import gpu_capability
 
 SCRIPT = ROOT / "benchmarks" / "compare.py"
@@ -49,6 +53,29 @@ def test_tokens_a_second_on_a_mock(tmp_path):
     done, row = compare(script, tmp_path, *flags, name="smollm2")
     assert done.returncode == 0 and row["repeatable"] and "warning" not in done.stderr, done.stderr
     assert row["error"] < 1e-2 and "| tokens a second |" in done.stdout and "125000" in done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3vl_prefill_fp16", "qwen3vl_decode"])
+def test_a_workload_on_a_mock(name, tmp_path):
+    done, row = compare(ROOT / "tests/support/mock_gpu.py", tmp_path, name=name)
+    assert done.returncode == 0 and row["repeatable"] and "warning" not in done.stderr, done.stderr
+    assert 0 < row["error"] < 1e-2 and row["single"].keys() == {"nncc"}
+
+
+def test_a_published_time_is_shown_for_the_layers_that_a_row_has():
+    assert PUBLISHED.keys() <= {Row(*key).name for key in ROWS}
+    headings, *_, last = table([Row("qwen3vl_vision", "fp16", 1)]).splitlines()
+    cells = dict(zip(headings.split("|"), last.split("|"), strict=True))
+    assert cells[" TensorRT "] == " 17333 " and "divided by 12" in cells[" Network "]
+
+
+@pytest.mark.parametrize("name", [x for x in WORKLOADS if not x.startswith("qwen3vl")])
+def test_a_workload_in_fp16_is_a_standard_model_as_tensorrt_needs(name, tmp_path):
+    save_workload(name, np.float16, tmp_path / "model.onnx")
+    model = onnx.shape_inference.infer_shapes(onnx.load(tmp_path / "model.onnx"), True, True)
+    [output] = model.graph.output
+    assert all(size.dim_value for size in output.type.tensor_type.shape.dim or [None])
 
 
 @needs_gpu

@@ -63,8 +63,11 @@ if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
     import compare
     import decoder
+    from workloads import vision_language
 
     decoder.SIZES = decoder.Sizes(2, 4, 2, 16, 96, 100, room=12, context=5)
+    vision_language.SIZES = vision_language.Sizes(2, 64, 96, 4, 2, 16, 100, 32, room=12, context=5)
+    vision_language.PROMPT = 10
 
     capture, empty, to = compare.capture, torch.empty, torch.Tensor.to
     compare.capture = lambda run, runs=1: capture(recorded(run), runs)

@@ -10,6 +10,7 @@ from nncc.compiler.kernels.gemv import family as gemv
 from nncc.compiler.kernels.megakernel import family as megakernel
 from nncc.compiler.kernels.pool import family as pool
 from nncc.compiler.kernels.reduce import family as reduce
+from nncc.compiler.kernels.reduce import segments
 from nncc.compiler.kernels.rnn import family as rnn
 from nncc.compiler.kernels.stack import family as stack
 from nncc.compiler.kernels.wgrad import family as wgrad
@@ -24,7 +25,7 @@ FAMILIES = (
     Family(winograd.candidates),
     Family(depthwise.candidates),
     Family(pool.candidates),
-    Family(reduce.candidates),
+    Family(reduce.candidates, segments.layout_preferences),
     Family(stack.candidates),
     Family(rnn.candidates),
     Family(megakernel.candidates),
