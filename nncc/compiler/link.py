@@ -260,7 +260,7 @@ class _Entry:
 
     def view(self, tensor: Tensor) -> View:
         storage = self.layouts[tensor]
-        shape, start = tensor.shape, storage.start
+        shape, start = self.program.unpadded.get(tensor, tensor.shape), storage.start
         if (
             tensor in self.cached
         ):  # the model's output is the whole cache, and not only the new rows

@@ -14,6 +14,7 @@ from nncc.compiler.link import Compiled, link
 from nncc.compiler.onnx.graph import Model
 from nncc.compiler.onnx.lower import lower
 from nncc.compiler.onnx.registry import load_plugins
+from nncc.compiler.passes.compose import compose_layers
 from nncc.compiler.passes.faults import find_faults
 from nncc.compiler.passes.fuse import fuse
 from nncc.compiler.passes.integers import multiply_integers
@@ -21,6 +22,7 @@ from nncc.compiler.passes.layout import choose_layouts
 from nncc.compiler.passes.masks import clamp_masks
 from nncc.compiler.passes.memory import plan_memory
 from nncc.compiler.passes.order import order_updates
+from nncc.compiler.passes.padding import pad_channels
 from nncc.compiler.passes.precision import choose_precision
 from nncc.compiler.passes.roll import roll_stages
 from nncc.compiler.passes.rows import drop_unread_rows
@@ -45,11 +47,13 @@ def passes(options: Options, tuning: Tuning) -> dict[str, Callable[[Program], Pr
         "rows": drop_unread_rows,
         "roll": roll_stages,
         "share": share_weights,
+        "compose": compose_layers,
         "integers": multiply_integers,
         "transposed": transpose_attention,
         "order": order_updates,
         "precision": partial(choose_precision, options=options),
         "layout": choose_layouts,
+        "padding": pad_channels,
         "select": partial(select_kernels, target=target, tuning=tuning),
         "horizontal": partial(fuse_horizontally, target=target),
         "deferred": place_deferred,

@@ -64,6 +64,9 @@ class Program:
     # layout
     layouts: Layouts = field(default_factory=Layouts)
 
+    # padding
+    unpadded: Mapping[Tensor, Shape] = field(default_factory=dict)  # the shapes in the model
+
     # select and horizontal
     selections: tuple[Selection, ...] = ()  # until `deferred` puts their launches in order
     launches: tuple[Launch, ...] = ()
