@@ -75,6 +75,7 @@ class Model:
     states: Mapping[str, str] = field(default_factory=dict)  # each output, and the input it feeds
     training: Training | None = None
     capacities: Mapping[str, int] = field(default_factory=dict)  # by the names of tensors
+    kept: tuple[str, ...] = ()  # the patterns of --keep-fp32
 
     def resized(self, others: Mapping[Size, Size]) -> Model:
         inputs = (

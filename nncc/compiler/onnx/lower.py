@@ -33,6 +33,7 @@ from nncc.compiler.onnx.ranks import for_each_rank, with_fixed_rank
 from nncc.compiler.onnx.registry import Registry
 from nncc.compiler.onnx.scores import resolved
 from nncc.compiler.onnx.states import KvCaches, find_kv_caches, with_state
+from nncc.compiler.onnx.tables import Tables
 from nncc.errors import NnccError
 from nncc.plan import Dimension, LossTerm, Port
 
@@ -107,6 +108,10 @@ class _Lowering:
     constants: dict[Graph, dict[str, Tensor | FourBits]] = field(default_factory=dict)
 
     @cached_property
+    def tables(self) -> Tables:
+        return Tables(self.model.kept)
+
+    @cached_property
     def nested(self) -> dict[str, Any]:
         """The values inside branches and loops by name, or None where a name has several."""
         firsts = ((name, found[0][0], found) for name, found in self.inner.items())
@@ -158,7 +163,8 @@ class _Scope:
         try:
             self.lowering.require_below_limit(1)
             self.lowering.nodes += 1
-            results = self.call(replace(node, attributes=self.attributes(node)), inputs)
+            bound = replace(node, attributes=self.attributes(node))
+            results = self.lowering.tables.lowered(bound, inputs, partial(self.call, bound, inputs))
             results = list(results) if type(results) in (list, tuple) else [results]
             if any(node.outputs[len(results) :]):
                 raise NotImplementedError(

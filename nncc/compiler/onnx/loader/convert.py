@@ -38,6 +38,7 @@ def to_model(prepared: ModelProto, options: Options) -> Model:
     graph = to_graph(prepared.graph, versions)
     notes, states = [*notes_of(prepared), *notes], state_pairs(prepared, options)
     model = Model(graph, inputs, functions, (*notes,), states, capacities=options.capacities)
+    model = replace(model, kept=options.keep_fp32)
     return _with_training(model, prepared, options) if options.train else model
 
 

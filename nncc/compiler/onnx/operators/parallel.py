@@ -6,10 +6,10 @@ from nncc.base.dtypes import BOOL, INT32, DType, computed_as
 from nncc.compiler.ir import algebra, calls, scalar
 from nncc.compiler.ir.algebra import Dim, ceil_div, high, least
 from nncc.compiler.ir.calls import OPS
-from nncc.compiler.ir.functions import full, narrow
+from nncc.compiler.ir.functions import full, narrow, viewed
 from nncc.compiler.ir.numerics import identity, widen
-from nncc.compiler.ir.scalar import Value, lookup
-from nncc.compiler.ir.tensor import Tensor, compute, constant
+from nncc.compiler.ir.scalar import Apply, Value, lookup
+from nncc.compiler.ir.tensor import Load, Map, Tensor, compute, constant
 
 SORT, SELECT, SCAN = (OPS / f"{name}.cuh" for name in ("sort", "select", "scan"))
 THREADS = 256
@@ -100,6 +100,8 @@ def scan(operator: str, x: Tensor) -> Tensor:
     neutral = identity(operator, x.dtype)
     if x.known:
         return constant(getattr(np, operator).accumulate(widen(x.array, x.dtype), -1), x.dtype)
+    if operator == "add" and _is_all_ones(x):  # as models count positions
+        return compute(x.shape, lambda *i: scalar.value(i[-1] + 1, x.dtype))
     if high(length) <= SERIAL_SCAN or x.capacity == 0:
 
         def prefix(*i: Dim) -> Value:
@@ -130,6 +132,16 @@ def scan(operator: str, x: Tensor) -> Tensor:
         return scalar.apply(operator, carry, local.at(*i)).cast(x.dtype)
 
     return compute(x.shape, element)
+
+
+def _is_all_ones(x: Tensor) -> bool:
+    """Through any casts and views."""
+    element = viewed(x)
+    if isinstance(element, Load) and type(source := element.tensor) is Map:
+        match source.body:
+            case Apply(_, "cast", (Load() as given,)):
+                return _is_all_ones(given.tensor)
+    return scalar.is_number(element, 1)
 
 
 def compact(mask: Tensor) -> Tensor:
