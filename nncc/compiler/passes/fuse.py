@@ -151,6 +151,8 @@ class _Fuser:
         is_crowded = any(x.loads + count > MOST_LOADS for x, count in groups.items())
         if is_crowded or isinstance(tensor, Merged) or tensor in self.chosen:
             return False
+        if len(groups) > 1 and _is_wave(tensor) and not any(x.operand for x in uses.values()):
+            return False
         if not uses or traits.decodes or _is_window(tensor.body) or _dequantises(tensor):
             return True
         if _picks_matrices(tensor):
@@ -297,6 +299,12 @@ def _is_window(body: Value) -> bool:
             padding = scalar.is_number(fill, 0) or fill is fill_of(body)
             return padding and not test.children and _is_window(shown)
     return isinstance(body, Load) and not body.children
+
+
+def _is_wave(tensor: Map) -> bool:
+    """Whether it is a table of sines or cosines that the build could not compute."""
+    periodic = isinstance(tensor.body, Apply) and tensor.body.operator in ("sin", "cos")
+    return periodic and not tensor.steady
 
 
 def _picks_matrices(tensor: Map) -> bool:
