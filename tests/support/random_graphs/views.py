@@ -50,6 +50,7 @@ def depthwise(draft, x, shape):
 
 def linear_layers(draft, x, shape):
     kernel, middle = draft.rng.choice([1, 3]), draft.rng.choice([40, 64])
+    x = draft.add("Tile", x, draft.constant([1, 1, 2, 3]))  # too large for a megakernel
     weights = draft.noise(middle, shape[1], kernel, kernel, scale=shape[1] * kernel**2)
     first = y = draft.add("Conv", x, weights, draft.noise(middle), pads=[kernel // 2] * 4)
     if draft.rng.random() < 0.5:
