@@ -77,6 +77,37 @@ def pooled_blocks(shape):
     )
 
 
+def grouped(shape):
+    """Groups of eight and of six channels, four filters for each channel, and one for a group."""
+    return network(
+        f"a = Conv(x, w1, w1b) b = Conv<group = 3, {SAME}>(a, w2, w2b) c = Relu(b) "
+        f"d = Conv<group = 4>(c, w3) e = Conv<group = 16, {SAME}>(d, w4, w4b) "
+        "f = Conv<group = 2>(e, w5, w5b) y = Softmax<axis = 3>(f)",
+        shape,
+        ["y"],
+        w1=(24, shape[1], 1, 1),
+        w2=(24, 8, 3, 3),
+        w3=(16, 6, 1, 1),
+        w4=(64, 1, 3, 3),
+        w5=(2, 32, 1, 1),
+    )
+
+
+def squeezed(shape):
+    """As late in an EfficientNet: many channels on few pixels, and then their means."""
+    return network(
+        "a = Conv(x, w0) b = Conv(a, w1, w1b) c = HardSwish(b) "
+        "d = Conv<group = 148, pads = [2, 2, 2, 2]>(c, w2, w2b) e = HardSwish(d) "
+        "m = GlobalAveragePool(e) s = Sigmoid(m) f = Mul(e, s) g = Conv(f, w3) y = Add(g, a)",
+        shape,
+        ["y"],
+        w0=(24, shape[1], 1, 1),
+        w1=(148, 24, 1, 1),
+        w2=(148, 1, 5, 5),
+        w3=(24, 148, 1, 1),
+    )
+
+
 def one_row(shape):
     """Two causal blocks of a network for sound, with more channels than a block has warps for."""
     return network(

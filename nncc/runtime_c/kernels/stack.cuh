@@ -3,8 +3,9 @@
 // earlier tensor the patch on which those depend. Patches stay in shared memory, and neighbouring
 // blocks each compute the pixels that their patches have in common. `Op` supplies:
 //
-//   Mma, Tile                an atom of 16 bits; the Height and Width of the last layer's tile
-//   height(), width()        of the last layer's output
+//   Mma, Tile                an atom of 16 bits; the Height and Width of the last layer's tile, and
+//                            the `Slices` blocks that divide the channels of the last layers
+//   height(), width(), channels()        of the last layer's output
 //   Steps                    a Sequence of structs, each derived from one of the kinds below
 //
 // Every step covers Height x Width pixels. Its functions take the step as their first argument,
@@ -13,6 +14,7 @@
 #pragma once
 
 #include "../tile/copy.cuh"
+#include "../tile/statistics.cuh"
 #include "../tile/window.cuh"
 #include "stack_layer.cuh"
 
@@ -20,10 +22,11 @@ namespace NNCC_NAMESPACE {
 
 // Fills `To` with input(step, image, y, x, piece), which gives `Piece` channels.
 struct InputStep {};
-// Writes `From` to global memory: write(step, image, y, x, piece, values), for `Pieces` a pixel.
-struct StoreStep {};
+// Writes `From` to global memory: finish(step, image, y, x, slice, piece, values), for `Pieces` a
+// pixel. The last step also gives the terms of the Op's Statistic, if it has one.
+struct StoreStep { static constexpr bool LoadsEarly = true; };
 // The largest of `From` under WindowY x WindowX goes to `To`, or zero unless inside(step, y, x).
-struct MaxPoolStep {};
+struct MaxPoolStep { static constexpr bool LoadsEarly = true; };
 
 template <class... Steps> struct Sequence {};
 
@@ -111,12 +114,15 @@ struct StackBlock {
   }
 
   template <class Step>
-  NNCC_INLINE void run(StoreStep, Nothing) const {
-    for_each_place<Step, Step::Pieces>([&](int y, int x, int piece) {
+  NNCC_INLINE auto writer() const {
+    return [this](int y, int x, int piece) {
       const auto values = load<Step::Piece>(Step::From::element(y, x, piece * Step::Piece));
-      op.write(Step{}, at.image, at.y * Step::ScaleY + y, at.x * Step::ScaleX + x, piece, values);
-    });
+      const int top = at.y * Step::ScaleY, left = at.x * Step::ScaleX;
+      return op.finish(Step{}, at.image, top + y, left + x, at.band, piece, values);
+    };
   }
+  template <class Step>
+  NNCC_INLINE void run(StoreStep, Nothing) const { for_each_place<Step, Step::Pieces>(writer<Step>()); }
 
   template <class Step>
   NNCC_INLINE void run(MaxPoolStep, Nothing) const {
@@ -151,21 +157,24 @@ struct StackBlock {
   NNCC_INLINE void run_all(Sequence<Step, Next, Rest...>, const Weights& weights) const {
     constexpr const Next* next = nullptr;
     decltype(weights_of<Next>(next)) coming{};
-    constexpr bool Early = sizeof weights + sizeof coming <= Op::Tile::WeightBytes;
-    if (Early) coming = weights_of<Next>(next);
+    if (Next::LoadsEarly) coming = weights_of<Next>(next);
     run<Step>(Step{}, weights);
-    if (!Early) coming = weights_of<Next>(next);
+    if (!Next::LoadsEarly) coming = weights_of<Next>(next);
     barrier_after(static_cast<const Step*>(nullptr));
     run_all(Sequence<Next, Rest...>{}, coming);
   }
   template <class Step>
-  NNCC_INLINE void run_all(Sequence<Step>, Nothing) const { run<Step>(Step{}, Nothing{}); }
+  NNCC_INLINE void run_all(Sequence<Step>, Nothing) const {
+    using Statistic = ColumnStatistic<Op>;
+    if (!Statistic::Exists) run<Step>(Step{}, Nothing{});
+    Statistic::template of_pixels<Threads>(op, at, op.channels(), writer<Step>());
+  }
 };
 
 template <int Threads, class Op>
 NNCC_INLINE void stack(const Op& op, int number) {
   using Tile = typename Op::Tile;
-  const ImageTile at = image_tile<Tile::Height, Tile::Width>(number, 1, op.height(), op.width());
+  const ImageTile at = image_tile<Tile::Height, Tile::Width>(number, Tile::Slices, op.height(), op.width());
   static_assert(PatchesEnd<typename Op::Steps> == Tile::SharedBytes, "the planned shared memory has every patch");
   launch_dependents();
   StackBlock<Threads, Op>{op, at}.run_all(typename Op::Steps{}, Nothing{});

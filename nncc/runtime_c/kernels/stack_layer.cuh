@@ -1,20 +1,24 @@
 // SPDX-License-Identifier: MIT-0
-// One dense or depthwise layer of a stack, from a patch in shared memory to another.
+// One dense, grouped or depthwise layer of a stack, from a patch in shared memory to another.
 //
-// A warp keeps to one group of `WarpN` output channels, and holds their weights in registers. It
+// A warp keeps to `WarpN` output channels, its part, and holds their weights in registers. It
 // computes 16 strips at a time, each a pixel wide and `Strip` high, so that a row of pixels that is
 // loaded once serves all the windows that it lies under. The step supplies:
 //
 //   From, To, Residual       each a View. The last may be NoResidual
 //   WindowY, WindowX         each a WindowAxis
-//   IsDepthwise, Strip, WarpN
+//   Strip, WarpN             a warp's task
+//   Inputs, Outputs          the channels in each of the convolution's groups
+//   MixesGroups              whether B has zeros for the inputs of other groups
+//   Read                     the vectors of a pixel in which WarpN outputs have their inputs
+//   LoadsEarly               whether there are registers for its weights during the step before
 //   Holes                    a bit for each element in a row of the window that has no weight
 //
 // and `Op`, for that step:
 //
-//   weights(step, group, n, lane)        a lane's n-th four words of B
-//   bias(step, pair)                     of two channels
-//   finish(step, image, y, x, pair, acc, residual)       their epilogue, rounded to 16 bits
+//   weights(step, slice, part, n, lane)  a lane's n-th four words of B
+//   bias(step, slice, pair)              of two channels
+//   keep(step, image, y, x, slice, pair, acc, residual)  their epilogue, rounded to 16 bits
 //   inside(step, y, x)                   false where a later window must find zeros
 #pragma once
 
@@ -85,19 +89,19 @@ struct StackLayer {
   using To = typename Step::To;
   using Y = typename Step::WindowY;
   using X = typename Step::WindowX;
-  static constexpr int Strip = Step::Strip, N8 = Step::WarpN / 8, Groups = ceil_div(To::Vectors, N8);
+  static constexpr int Strip = Step::Strip, N8 = Step::WarpN / 8, Parts = ceil_div(To::Vectors, N8);
   static constexpr int Strips = ceil_div(Step::Height, Strip) * Step::Width;
-  static constexpr int Across = smaller(Groups, Threads / 32), Down = Threads / 32 / Across;
+  static constexpr int Across = smaller(Parts, Threads / 32), Down = Threads / 32 / Across;
   using Acc = Accumulator<Mma, 16 * Strip, Step::WarpN>;
   static_assert(Strip <= Step::Height, "a strip lies within the step's pixels");
-  static_assert(!Step::IsDepthwise || To::Vectors % N8 == 0, "a group reads vectors that exist");
+  static constexpr bool IsDepthwise = Step::Inputs * Step::Outputs == 1;
 
   // Under one row of a window, a warp reads `Row` vectors, and `Terms` of them go into each n8 tile.
   // A tap of a depthwise layer is a product with a diagonal matrix.
-  static constexpr int Read = Step::IsDepthwise ? N8 : Step::From::Vectors, Row = X::Taps * Read;
-  static constexpr int Terms = Step::IsDepthwise ? X::Taps : Row;
+  static constexpr int Read = Step::Read, Row = X::Taps * Read;
+  static constexpr int Terms = IsDepthwise ? X::Taps : Row;
   static constexpr int Loads = ceil_div(N8 * Y::Taps * Terms, 4);
-  NNCC_INLINE static bool feeds(int vector, int n8) { return !Step::IsDepthwise || vector % N8 == n8; }
+  NNCC_INLINE static bool feeds(int vector, int n8) { return !IsDepthwise || vector % N8 == n8; }
 
   struct Weights {
     Words b[Loads];
@@ -107,20 +111,24 @@ struct StackLayer {
   const Op& op;
   const ImageTile at;
 
-  NNCC_INLINE static unsigned first_group() { return threadIdx.x / 32 % Across; }
+  NNCC_INLINE static unsigned first_part() { return threadIdx.x / 32 % Across; }
   NNCC_INLINE static unsigned first_strip() { return threadIdx.x / 32 / Across * 16; }
   NNCC_INLINE static bool is_idle() { return first_strip() >= unsigned(smaller(16 * Down, Strips)); }
-  NNCC_INLINE static int pair_of(int group, int n8) { return own_vector(group * N8 + n8); }
+  NNCC_INLINE static unsigned first_input(unsigned output) { return output / Step::Outputs * Step::Inputs; }
+  NNCC_INLINE static unsigned first_vector(unsigned part) {
+    return Read == Step::From::Vectors ? 0 : first_input(part * Step::WarpN) / 8;
+  }
+  NNCC_INLINE static int pair_of(int part, int n8) { return own_vector(part * N8 + n8); }
 
   // Of a diagonal matrix, only the four words that are not zero are stored.
-  NNCC_INLINE Weights weights_of(int group) const {
-    const int lane = Step::IsDepthwise ? lane_id() % 4 : lane_id();
+  NNCC_INLINE Weights weights_of(int part) const {
+    const int lane = IsDepthwise ? lane_id() % 4 : lane_id();
     Weights own;
-    NNCC_ELEMENTS(Loads) own.b[e] = bitcast<Words>(op.weights(Step{}, group, e, lane));
-    NNCC_ELEMENTS(N8) own.bias[e] = op.bias(Step{}, pair_of(group, e));
+    NNCC_ELEMENTS(Loads) own.b[e] = bitcast<Words>(op.weights(Step{}, at.band, part, e, lane));
+    NNCC_ELEMENTS(N8) own.bias[e] = op.bias(Step{}, at.band, pair_of(part, e));
     return own;
   }
-  NNCC_INLINE Weights first_weights() const { return is_idle() ? Weights{} : weights_of(first_group()); }
+  NNCC_INLINE Weights first_weights() const { return is_idle() ? Weights{} : weights_of(first_part()); }
 
   // The top of the n-th strip. The last row of strips moves up to fit, and repeats some pixels.
   struct Pixel { unsigned y, x, repeated; };
@@ -168,65 +176,69 @@ struct StackLayer {
     }
   }
 
-  // The zeros of a diagonal matrix carry a NaN to all its eight channels, of which a lane has two.
-  NNCC_INLINE void confine(Acc& acc, unsigned first, int group) const {
-    const auto term = [&](int i, int n8, int e, int n) {
+  // The zeros of B carry a NaN to all its eight columns, of which a lane has two.
+  NNCC_INLINE void confine(Acc& acc, unsigned first, int part) const {
+    const auto term = [&](int i, int n8, int e, unsigned n) {
       const Pixel p = strip(first + own_row(i % 2));
-      const Words* const under = From::corner(p.y + i / 2, p.x) + From::tap(n) + group * N8;
-      const int word = n8 * From::Taps + n;
-      const auto weights = op.weights(Step{}, group, word / 4, lane_id() % 4);
-      return float(reinterpret_cast<const typename Mma::A*>(under)[own_column(2 * n8 + e)]) *
-             float(element_of(weights, word % 4 * 2 + e));
+      const unsigned tap = n / Step::Inputs, column = own_column(2 * n8 + e), start = first_vector(part);
+      const unsigned input = first_input(part * Step::WarpN + column) + n % Step::Inputs;
+      const unsigned k = minimum(input - 8 * start, 8u * Read - 1);  // for the padding of the outputs
+      const unsigned word = IsDepthwise ? n8 * From::Taps + tap : (n8 * From::Taps + tap) * Read + k / 8;
+      const int lane = (IsDepthwise ? 0 : column % 8 * 4) + k % 8 / 2;
+      const auto weights = op.weights(Step{}, at.band, part, word / 4, lane);
+      const Words* const under = From::corner(p.y + i / 2, p.x) + From::tap(tap) + start;
+      return float(reinterpret_cast<const typename Mma::A*>(under)[k]) *
+             float(element_of(weights, word % 4 * 2 + k % 2));
     };
-    const auto bias = [&](int n8) { return op.bias(Step{}, pair_of(group, n8)); };
-    recompute<2, 2>(acc, bias, true, From::Taps, term);
+    const auto bias = [&](int n8) { return op.bias(Step{}, at.band, pair_of(part, n8)); };
+    recompute<2, 2>(acc, bias, true, From::Taps * Step::Inputs, term);
   }
 
   // A lane's results in the n-th strip, of the first or second eight. All loads come before the first store.
-  NNCC_INLINE void keep(Acc& acc, int eight, unsigned n, int group) const {
+  NNCC_INLINE void keep(Acc& acc, int eight, unsigned n, int part) const {
     using Residual = typename Step::Residual;
     const Pixel p = strip(n);
     const int top = at.y * Step::ScaleY + p.y, x = at.x * Step::ScaleX + p.x;
     Vector<unsigned, 1> results[Strip * N8];
     NNCC_ELEMENTS(Strip * N8) {
-      const int row = e / N8, pair = pair_of(group, e % N8);
-      const auto residual = Residual::pair(p.y + row, p.x, pair, Groups * N8 <= Residual::Vectors);
+      const int row = e / N8, pair = pair_of(part, e % N8);
+      const auto residual = Residual::pair(p.y + row, p.x, pair, Parts * N8 <= Residual::Vectors);
       const auto sums = vector_of<2>(acc, 2 * row + eight, e % N8);
-      const auto rounded = op.finish(Step{}, at.image, top + row, x, pair, sums, residual);
+      const auto rounded = op.keep(Step{}, at.image, top + row, x, at.band, pair, sums, residual);
       results[e][0] = op.inside(Step{}, top + row, x)[0] ? bitcast<unsigned>(rounded) : 0;
     }
     NNCC_ELEMENTS(Strip * N8) {
       const int row = e / N8, n8 = e % N8;
       const bool is_new = row >= Strip - Step::Height % Strip || row >= int(p.repeated);
-      const bool has_channels = n8 < To::Vectors - (Groups - 1) * N8 || group < Groups - 1;
-      auto* const place = To::element(p.y + row, p.x, 2 * pair_of(group, n8));
+      const bool has_channels = n8 < To::Vectors - (Parts - 1) * N8 || part < Parts - 1;
+      auto* const place = To::element(p.y + row, p.x, 2 * pair_of(part, n8));
       if (exists<16>(n, Strips) && is_new && has_channels) store(reinterpret_cast<unsigned*>(place), results[e]);
     }
   }
 
-  NNCC_INLINE void run_group(int group, Weights weights) const {
+  NNCC_INLINE void run_part(int part, Weights weights) const {
     const unsigned column = lane_id() / 4;
     const unsigned diagonal = column / 2 == lane_id() % 4 ? 0xffffu << column % 2 * 16 : 0;
-    NNCC_ELEMENTS(Step::IsDepthwise * 4 * Loads) weights.b[e / 4][e % 4] &= diagonal;
+    NNCC_ELEMENTS(IsDepthwise * 4 * Loads) weights.b[e / 4][e % 4] &= diagonal;
     NNCC_UNROLL_BY(1) for (int done = 0; done < Strips; done += 16 * Down) {
       const unsigned first = done + first_strip();
       if (done && first >= unsigned(Strips)) break;
       const Pixel own = strip(first + lane_id() % 16);
       Acc acc;
       start_from<2>(acc, [&](int n8) { return weights.bias[n8]; });
-      multiply(acc, From::corner(own.y, own.x) + Step::IsDepthwise * group * N8, weights);
-      if (Step::IsDepthwise) confine(acc, first, group);
-      NNCC_UNROLL for (int i = 0; i < 2; ++i) keep(acc, i, first + own_row(i), group);
+      multiply(acc, From::corner(own.y, own.x) + first_vector(part), weights);
+      if (Step::MixesGroups) confine(acc, first, part);
+      NNCC_UNROLL for (int i = 0; i < 2; ++i) keep(acc, i, first + own_row(i), part);
     }
   }
 
   NNCC_INLINE void run(Weights weights) const {
     if (is_idle()) return;
-    NNCC_UNROLL_BY(1) for (int done = 0; done < Groups; done += Across) {
-      const int group = done + first_group();
-      if (done && group >= Groups) break;
-      if (done) weights = weights_of(group);
-      run_group(group, weights);
+    NNCC_UNROLL_BY(1) for (int done = 0; done < Parts; done += Across) {
+      const int part = done + first_part();
+      if (done && part >= Parts) break;
+      if (done) weights = weights_of(part);
+      run_part(part, weights);
     }
   }
 };

@@ -39,6 +39,7 @@ struct Sums {
   NNCC_INLINE static Partial of(Term term, Has has, float) {
     return {{sum_over_rows<Rows>(term, has)}};
   }
+  NNCC_INLINE static Partial single(float term, bool has) { return {{has ? term : 0.f}}; }
   NNCC_INLINE static Partial merge(Partial a, Partial b) { return {{a[0] + b[0]}}; }
 };
 
@@ -50,6 +51,7 @@ struct Maxima {
     const auto larger_of = [](float a, float b) { return maximum(a, b); };
     return {{over_rows<Rows>(-infinity(), term, has, larger_of)}};
   }
+  NNCC_INLINE static Partial single(float term, bool has) { return {{has ? term : -infinity()}}; }
   NNCC_INLINE static Partial merge(Partial a, Partial b) { return {{maximum(a[0], b[0])}}; }
 };
 
@@ -65,6 +67,9 @@ struct Moments {
     const float sum = sum_over_rows<Rows>(term, has), mean = sum * inverse(count);
     const auto square = [&](int i) { return (term(i) - mean) * (term(i) - mean); };
     return {{sum, sum_over_rows<Rows>(square, has), count, 0.f}};
+  }
+  NNCC_INLINE static Partial single(float term, bool has) {
+    return {{has ? term : 0.f, 0.f, has ? 1.f : 0.f, 0.f}};
   }
   NNCC_INLINE static Partial merge(Partial a, Partial b) {
     const float count = a[2] + b[2], gap = a[0] * inverse(a[2]) - b[0] * inverse(b[2]);
@@ -93,6 +98,8 @@ struct ColumnStatistic {
   template <int Threads, int Slots, class At>
   NNCC_INLINE static void of_image(const Op&, At, int, int) {}
   template <class SplitK, class... Any> NNCC_INLINE static void of_rows(const Any&...) {}
+  static constexpr bool Exists = false;
+  template <int Threads, class... Any> NNCC_INLINE static void of_pixels(const Any&...) {}
 };
 
 template <class Op>
@@ -101,6 +108,7 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
   using Kind = typename Op::Statistic::Kind;
   using Partial = typename Kind::Partial;
   static constexpr int N = Op::Statistic::N, Width = Op::Width;
+  static constexpr bool Exists = true;
 
   // Runs the epilogue of a lane's v-th vector in its i-th row, and keeps the terms that it returns.
   template <class Acc, class Finish>
@@ -125,6 +133,26 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
     for (int n = threadIdx.x; n < N && exists<N>(first_n + n, columns); n += Threads) {
       op.store_partial(at.image, part, first_n + n, merged(0, Slots - 1, n));
     }
+  }
+
+  // The whole reduction for a tile of pixels that lies in shared memory. finish(y, x, vector) gives
+  // the terms, and a thread adds up those of one slot.
+  template <int Threads, class At, class Finish>
+  NNCC_INLINE static void of_pixels(const Op& op, At tile, int columns, Finish finish) {
+    constexpr unsigned Slots = Op::Statistic::Slots, Vectors = N / Width;
+    for (unsigned item = threadIdx.x; item < Slots * Vectors; item += Threads) {
+      auto totals = repeat<Width>(Kind::single(0.f, false));
+      NNCC_UNROLL_BY(2)
+      for (unsigned n = item / Vectors; n < Tile::Height * Tile::Width; n += Slots) {
+        const int y = n / Tile::Width, x = n % Tile::Width;
+        const Vector<float, Width> terms = finish(y, x, item % Vectors);
+        const bool has = exists<Tile::Height>(tile.y + y, op.height()) &&
+                         exists<Tile::Width>(tile.x + x, op.width()) && !is_masked(terms[0]);
+        NNCC_ELEMENTS(Width) totals[e] = Kind::merge(totals[e], Kind::single(terms[e], has));
+      }
+      store(at(0, item * Width), totals);
+    }
+    of_image<Threads, Slots>(op, tile, tile.band * N, columns);
   }
 
   // The whole reduction for a GEMM, whose tile may hold several groups of rows, or parts of them.
@@ -165,6 +193,9 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
   }
 
  private:
+  template <class T>
+  NNCC_INLINE static bool is_masked(T first) { return Kind::Masks && bitcast<int>(first) == 0x7f800001; }
+
   NNCC_INLINE static Partial* at(int slot, int n) {
     return at_shared<Partial>(round_up(Tile::SharedBytes, 16)) + slot * N + n;
   }
@@ -174,7 +205,7 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
     float count = 0.f;
     NNCC_UNROLL for (int v = 0; v < Acc::Columns / Width; ++v) {
       const auto counts = [&](int i) {
-        return has(i) && !(Kind::Masks && bitcast<int>(acc(row(i), v * Width)) == 0x7f800001);
+        return has(i) && !is_masked(acc(row(i), v * Width));
       };
       const auto one = [](int) { return 1.f; };
       if (Kind::Counts && (v == 0 || Kind::Masks)) count = sum_over_rows<Rows>(one, counts);

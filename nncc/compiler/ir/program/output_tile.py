@@ -19,3 +19,4 @@ class OutputTile:
     sides: tuple[int, ...]  # a tile's height and width, or a GEMM's rows alone
     n: int  # a tile's columns
     span: int  # the rows that a warp reduces at once
+    shuffles: bool = True  # else one thread reduces a span

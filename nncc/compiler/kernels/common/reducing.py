@@ -35,8 +35,9 @@ def reducing(
 
     # Each pass takes two instructions for a term, and three shuffles for a warp's column.
     terms, columns = prod(tile.sides) * tile.n, partials.slots * tile.n
-    instructions = passes * (2 * terms / 32 + 7 * columns / 4 + MERGE * columns / 32)
-    counts = Counts(instructions, wavefronts=passes * 3 * columns / 4)
+    shuffled = columns / 4 * tile.shuffles
+    instructions = passes * (2 * terms / 32 + 7 * shuffled + MERGE * columns / 32)
+    counts = Counts(instructions, wavefronts=passes * 3 * shuffled)
     moved = layouts.bytes(keep.target.tensor) - layouts.bytes(statistic.source) * (not stores)
     used = replace(
         functor.usage,
@@ -70,7 +71,7 @@ def _finish(
     place, element, source = finish.target, finish.element, statistic.source
     assert isinstance(place, Load)
     stored = given("stored", source.dtype, element, convert=True)
-    present, term = statistic.term(place, stored if stores else finish.value)
+    present, term = statistic.term(place, stored if stores else finish.value.cast(source.dtype))
     if statistic.kind != "MaskedMoments":
         term = scalar.where(present, term, identity(statistic.operator, FLOAT32))
     elif element in present.symbols:

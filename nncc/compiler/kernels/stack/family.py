@@ -19,7 +19,7 @@ from nncc.compiler.kernels.stack.functor import Steps
 from nncc.compiler.kernels.stack.layers import VECTOR, Layer, shape_of
 from nncc.compiler.kernels.stack.patches import Node, Problem, Work, reaches
 from nncc.compiler.kernels.stack.pattern import Stack, stacks
-from nncc.compiler.kernels.stack.tiles import StackTile, timed
+from nncc.compiler.kernels.stack.tiles import REGISTERS, StackTile, timed
 
 
 def candidates(last: Stage, context: Context) -> Offers:
@@ -31,6 +31,7 @@ def candidates(last: Stage, context: Context) -> Offers:
             kernel="stack",
             pixels=(problem.images, *problem.nodes[-1].size),
             channels=tuple(x.channels for x in problem.nodes),
+            groups=tuple(x.groups for x in stack.layers),
             windows=tuple(n for x in stack.layers for n in x.window.geometry),
             stored=tuple(n for n, x in enumerate(problem.nodes) if x.piece),
             absorbed=stack.absorbed is not None,
@@ -38,7 +39,7 @@ def candidates(last: Stage, context: Context) -> Offers:
         alone = sum(context.least.get(stage, inf) for stage in stack.stages)
         tiles = timed(problem, stack.mma, context.target, alone)
         fused, apart = method_choice(key, "stack"), method_choice(key, "apart")
-        build = partial(_launches, stack, problem)
+        build = partial(_launches, stack)
         yield from offers("stack", stack.stages, fused, key, tiles, build, apart=apart)
 
 
@@ -59,15 +60,17 @@ def _problem(stack: Stack) -> Problem:
 
 def _node(stack: Stack, layer: Layer) -> Node:
     channels, residual, dtype = layer.n.high + 1, stack.residual(layer), stack.mma.a
-    read, written = (ceil(n / VECTOR) for n in (high(volume(layer.window.channels)), channels))
+    inputs = high(volume(layer.window.channels))
+    read, written = ceil(inputs / VECTOR), ceil(channels / VECTOR)
     epilogue = arithmetic(layer.gemm.epilogue, dtype, layer.layouts) if layer.gemm else 0
     has_residual = residual is not None
     finishing = epilogue + rounding_cost(dtype), has_residual, len(layer.others) - has_residual
     y, x = layer.window.axes
+    group = inputs // layer.groups, channels // layer.groups
     return Node(
         layer.window.bounds[1:],
         written,
-        Work(layer.kind, y, x, read, written, *finishing),
+        Work(layer.kind, y, x, read, written, *group, *finishing),
         stack.source(layer),
         layer.pads,
         None if residual is None else stack.patches[residual.tensor],
@@ -88,10 +91,13 @@ def _covers(stack: Stack, problem: Problem) -> bool:
     return True
 
 
-def _launches(stack: Stack, problem: Problem, tile: StackTile) -> list[Launch]:
-    functor, window = Steps(stack, problem, tile).functor(), stack.layers[-1].window
+def _launches(stack: Stack, tile: StackTile) -> list[Launch]:
+    functor, window = Steps(stack, tile).functor(), stack.layers[-1].window
     height, width = window.sizes.values()
     tiles = ceil_div(height, tile.m // tile.width) * ceil_div(width, tile.width)
-    grid = volume(window.images) * tiles, sum(x.gemm.operations for x in stack.layers if x.gemm)
+    tiles *= tile.slices_of_n
+    products = (x.target.capacity * high(volume(x.gemm.form.k)) for x in stack.layers if x.gemm)
+    grid = volume(window.images) * tiles, 2 * sum(products)
     targets = tuple(x.target for x in stack.stored)
-    return [launch_of("stack", functor, stack.stages, tile.usage, *grid, tile, targets=targets)]
+    fields = {"targets": targets, "resident_blocks": 65536 // REGISTERS // tile.threads}
+    return [launch_of("stack", functor, stack.stages, tile.usage, *grid, tile, **fields)]

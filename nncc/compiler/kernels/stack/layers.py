@@ -1,4 +1,4 @@
-"""Reads a stage as a layer that can run on a patch of an image: dense, depthwise or a max pool."""
+"""Reads a stage as a layer that can run on a patch of an image: a convolution or a max pool."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from nncc.compiler.kernels.common.product import Gemm, with_packed_weights
 from nncc.compiler.kernels.common.window import Window, WindowAxis, window_axis, window_of
 from nncc.compiler.kernels.conv.filter import Filter, packed
 
-Kind = Literal["dense", "depthwise", "pool"]
+Kind = Literal["dense", "grouped", "depthwise", "pool"]
 VECTOR = 8  # the channels in 16 bytes
 MOST_TAPS, LONGEST_STRIDE = 49, 4
 
@@ -47,6 +47,7 @@ class Layer:
     place: Load
     layouts: Layouts
     gemm: Gemm | None = None
+    groups: int = 1
     holes: int = 0  # a bit for each element in a row of the window that has no weight
 
     @property
@@ -65,12 +66,13 @@ class Layer:
             case _:
                 return None
         window, index = self.window, pixel_of(load.index, load.tensor, self.layouts)
-        if not index or load.children or load.tensor.steady or len(window.channels) != 1:
+        if not index or load.children or load.tensor.steady:
             return None
-        [channel], shape = window.channels, shape_of(load.tensor, self.layouts)
+        shape, extents = shape_of(load.tensor, self.layouts), [x.extent for x in window.channels]
+        channel = algebra.flatten([x.dim for x in window.channels], extents)
         pads = _origin(window.y) - index.y, _origin(window.x) - index.x
         same = index.image, index.channel, shape.channel, shape.image
-        own = self.index.image, channel.dim, channel.extent, volume(window.images)
+        own = self.index.image, channel, volume(window.channels), volume(window.images)
         return load if same == own and all(isinstance(x, int) for x in pads) else None
 
     @property
@@ -186,25 +188,50 @@ def _pool(stage: Stage, layouts: Layouts) -> Layer | None:
 
 def _product(stage: Stage, context: Context) -> Layer | None:
     gemm, layouts = context.analysed(with_packed_weights, stage), context.layouts
-    if not gemm or gemm.form.has_gaps or not gemm.mma.kind or not isinstance(gemm.place, Load):
+    if not gemm or gemm.form.has_gaps or not gemm.mma.kind:
         return None
     # What stays on the chip must be rounded as it would be in memory.
     if gemm.mma.a not in (FLOAT16, BFLOAT16) or layouts[gemm.target].dtype != gemm.mma.a:
         return None
-    if not (axes := _axes(gemm.place, layouts)):
+    if len(gemm.form.batch) == 1 and gemm.form.n:
+        gemm = _over_one_axis(gemm)
+    if not isinstance(gemm.place, Load) or not (axes := _axes(gemm.place, layouts)):
         return None
     form, (images, rows, columns, n) = gemm.form, axes
-    if (form.batch, form.n) == ((n,), ()):
-        window = channelwise_window(form.a, (*rows, *columns), form.k, (n,))
-        if window is None:
-            return None
-        window = replace(window, images=images)
-        return Layer(stage, "depthwise", window, n, gemm.place, layouts, gemm)
-    if (form.batch, form.n) != ((), (n,)):
+    if (form.batch, form.n) == ((n,), ()):  # each group has one filter
+        indices = (algebra.symbols(i) for load in loads(form.a) for i in load.index)
+        if not any(n in x and x.intersection(form.k) for x in indices):
+            return _depthwise(gemm, images, (*rows, *columns))
+        gemm = _over_one_axis(gemm)
+        form, [n] = gemm.form, gemm.form.n
+    if form.n != (n,) or form.batch[1:] or not isinstance(gemm.place, Load):
         return None
     window = window_of(form.a, (*rows, *columns), form.k) or _one_tap(gemm, rows, columns)
-    layer = Layer(stage, "dense", replace(window, images=images), n, gemm.place, layouts, gemm)
+    window = replace(window, images=images, channels=(*form.batch, *window.channels))
+    if form.batch:
+        return Layer(stage, "grouped", window, n, gemm.place, layouts, gemm, form.batch[0].high + 1)
+    layer = Layer(stage, "dense", window, n, gemm.place, layouts, gemm)
     return layer if layer.source is not None else _packed(layer, gemm)
+
+
+def _depthwise(gemm: Gemm, images: Axes, pixels: Axes) -> Layer | None:
+    form, [n], layouts = gemm.form, gemm.form.batch, gemm.context.layouts
+    window = channelwise_window(form.a, pixels, form.k, (n,))
+    if window is None or not isinstance(gemm.place, Load):
+        return None
+    window = replace(window, images=images)
+    return Layer(gemm.stage, "depthwise", window, n, gemm.place, layouts, gemm, n.high + 1)
+
+
+def _over_one_axis(gemm: Gemm) -> Gemm:
+    """A grouped layer with all its filters along N. They are zero for another group's inputs."""
+    form, [group] = gemm.form, gemm.form.batch
+    n = scalar.variable("n", volume((group, *form.n)))
+    moved = spread((group, *form.n), n.dim)
+    values = form.b, gemm.bias, gemm.epilogue, gemm.place
+    b, bias, epilogue, place = (substitute(x, moved) for x in values)
+    b = scalar.where(scalar.holds(group.dim - moved[group], moved[group] - group.dim), b, 0)
+    return replace(gemm, form=replace(form, n=(n,), b=b), bias=bias, epilogue=epilogue, place=place)
 
 
 def _one_tap(gemm: Gemm, rows: Axes, columns: Axes) -> Window:

@@ -21,6 +21,8 @@ class Work(NamedTuple):
     x: WindowAxis
     read: int  # the vectors in a pixel of its source
     written: int
+    inputs: int  # the channels in each of a convolution's groups
+    outputs: int
     epilogue: float  # instructions for each element
     has_residual: bool  # in a patch
     global_loads: int  # in its epilogue
@@ -37,6 +39,7 @@ class Node(NamedTuple):
     residual: int | None = None
     piece: int = 0  # the channels in one store to global memory, if it goes there
     channels: int = 0
+    is_sliced: bool = False  # then `vectors` are those of one block
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,26 @@ class Problem:
     nodes: tuple[Node, ...]
     input: Copy
     dram_bytes: int  # of activations
+
+    def sliced(self, count: int) -> Sequence[Node] | None:
+        """So many blocks divide the channels of the last dense layer, and of all after it."""
+        if count == 1:
+            return self.nodes
+        works = [*enumerate(x.work for x in self.nodes)]
+        first = max((n for n, x in works if x and x.kind in ("dense", "grouped")), default=0)
+        whole, (dense, *later) = self.nodes[:first], self.nodes[first:]
+        vectors = ceil(dense.vectors / count)
+        if not dense.work or dense.work.kind != "dense" or ceil(dense.vectors / vectors) < count:
+            return None
+        if dense.residual is not None:
+            return None
+        if any(x.source < first or x.residual in range(first) for x in later):
+            return None
+        return *whole, *(
+            x._replace(vectors=vectors, work=x.work._replace(written=vectors), is_sliced=True)
+            for x in (dense, *later)
+            if x.work
+        )
 
 
 class Reach(NamedTuple):

@@ -92,7 +92,7 @@ class Stack:
 
 
 def stacks(last: Stage, context: Context) -> Iterator[Stack]:
-    """From the shortest to the longest. Each has a depthwise layer, and at least one more."""
+    """From the shortest to the longest. Each has a depthwise or grouped layer, and another."""
     if not context.target.tensor_cores or not (layer := context.analysed(layer_of, last)):
         return
     layers, place = [layer], context.analysed(_places, context.program.stages[0])
@@ -102,7 +102,7 @@ def stacks(last: Stage, context: Context) -> Iterator[Stack]:
         # The stack runs where its last layer did, which is too late for any reader before that.
         if any(place[x] < place[last] for x in stack.outside_readers(layers[0].target)):
             return
-        if any(x.kind == "depthwise" for x in layers):
+        if any(x.groups > 1 for x in layers):
             yield from filter(_is_whole, (stack, *_absorbing(stack)))
 
 

@@ -19,11 +19,12 @@ from nncc.compiler.kernels.stack.patches import Node, Patch, Problem, Reach, Wor
 WAVES = (0.125, 0.25, 0.5, 1, 2, 3, 4, 6, 8, 12, 16)  # blocks for each multiprocessor
 FEWEST_PIXELS, MOST_PIXELS = 6, 640
 STRIPS, N8_TILES, WARPS = (1, 2, 3, 4, 5, 6), (1, 2, 3, 4), (8, 16)
-# Of a thread: all its registers, those for the weights of two steps, and those for its sums.
-REGISTERS, WEIGHT_REGISTERS, MOST_ACCUMULATORS = 128, 64, 32
+SLICES, FEWEST_VECTORS = (1, 2, 4, 8), 4  # of the last layers' channels, and the vectors in one
+# Of a thread: all its registers, the most for weights and for sums, and for both in two steps.
+REGISTERS, WEIGHT_REGISTERS, MOST_ACCUMULATORS, HELD_REGISTERS = 128, 64, 32, 76
 START, STEP, TASK, PLACE = 40, 16, 30, 18  # instructions: of a warp at first, and to find its work
 BARRIER = 150  # cycles in which a step's last stores and the next one's first loads are alone
-KEPT = 6  # the cheapest tiles, which `nncc tune` can measure
+KEPT = 4  # the cheapest tiles with each number of warps, which `nncc tune` can measure
 
 
 class Share(NamedTuple):
@@ -32,18 +33,30 @@ class Share(NamedTuple):
     strip: int
     n8_tiles: int
     counts: Counts
+    read: int = 0  # the vectors of a pixel that a warp reads
     weight_bytes: int = 0
+    weight_registers: int = 0
+
+    def leaves_registers_for(self, other: Share) -> bool:
+        """Whether a thread can load the other's weights while it works on this one."""
+        held = self.weight_registers + 4 * self.strip * self.n8_tiles
+        return held + other.weight_registers <= HELD_REGISTERS
 
 
 @dataclass(frozen=True, kw_only=True)
 class StackTile(Tile):
     """M is a rectangle of the last layer's pixels, N its channels, and K those of the input."""
 
+    nodes: tuple[Node, ...]
     rows: tuple[Reach, ...]
     columns: tuple[Reach, ...]
     shares: tuple[Share, ...]
     patches: tuple[Patch, ...]
     usage: Resources
+
+    @property
+    def slices_of_n(self) -> int:
+        return dict(self.variant)["n_blocks"]
 
 
 @lru_cache(maxsize=256)
@@ -51,13 +64,21 @@ def timed(
     problem: Problem, mma: Mma, target: Target, bound: float
 ) -> list[tuple[StackTile, float]]:
     """The cheapest tiles that fit the target and take less than the bound, in microseconds."""
-    found = ((x, x.usage.time(target)) for x in _tiles(problem, mma, target))
-    return sorted((x for x in found if x[1] < bound), key=lambda x: x[1])[:KEPT]
+    tiles = (x for count in SLICES for x in _tiles(problem, count, mma, target))
+    found = ((x, x.usage.time(target)) for x in tiles)
+    ranked = sorted((x for x in found if x[1] < bound), key=lambda x: x[1])
+    return [x for n in WARPS for x in [x for x in ranked if x[0].warps[0] == n][:KEPT]]
 
 
-def _tiles(problem: Problem, mma: Mma, target: Target) -> Iterator[StackTile]:
-    nodes, last = problem.nodes, problem.nodes[-1]
-    for height, width in _rectangles(problem.images, last.size, target.processors):
+def _tiles(problem: Problem, slices: int, mma: Mma, target: Target) -> Iterator[StackTile]:
+    nodes, copies = problem.sliced(slices), problem.images * slices
+    if not nodes or ((last := nodes[-1]).is_sliced and last.vectors < FEWEST_VECTORS):
+        return
+    for height, width in _rectangles(copies, last.size, target.processors):
+        blocks = copies * ceil(last.size[0] / height) * ceil(last.size[1] / width)
+        # Each slice repeats the earlier layers, which pays only where pixels are too few to divide.
+        if slices > 1 and blocks > 2 * target.processors:
+            continue
         rows, columns = reaches(nodes, 0, height), reaches(nodes, 1, width)
         if not rows or not columns:
             continue
@@ -67,9 +88,8 @@ def _tiles(problem: Problem, mma: Mma, target: Target) -> Iterator[StackTile]:
             > target.shared_bytes
         ):
             continue
-        blocks = problem.images * ceil(last.size[0] / height) * ceil(last.size[1] / width)
         moving = total(*(_moving(problem, *span) for span in spans))
-        for warps in WARPS[blocks <= target.processors :]:
+        for warps in WARPS:
             found = [_share(x.work, len(a.computed), len(b.computed), warps) for x, a, b in spans]
             if len(shares := [x for x in found if x]) < len(found):
                 continue
@@ -78,12 +98,16 @@ def _tiles(problem: Problem, mma: Mma, target: Target) -> Iterator[StackTile]:
                 continue
             first = Counts(warps * START, registers=REGISTERS)
             counts = total(first, moving, *(x.counts for x in shares))
-            moved = problem.dram_bytes + sum(x.weight_bytes for x in shares)
+            moved = problem.dram_bytes + sum(
+                x.weight_bytes * slices**y.is_sliced for x, y in zip(shares, nodes, strict=True)
+            )
             shape = height * width, last.channels, nodes[0].channels, (warps, 1, 1)
             yield StackTile(
                 mma,
                 *shape,
                 width=width,
+                variant=(("n_blocks", slices),),
+                nodes=tuple(nodes),
                 rows=tuple(rows),
                 columns=tuple(columns),
                 shares=tuple(shares),
@@ -117,7 +141,7 @@ def _moving(problem: Problem, node: Node, rows: Reach, columns: Reach) -> Counts
         return total(own, problem.input.counts(vectors, 6), Counts(dependent_loads=waits))
     if not node.piece:
         return own
-    stored = len(rows.stored) * len(columns.stored) * node.channels
+    stored = len(rows.stored) * len(columns.stored) * min(node.channels, 8 * node.vectors)
     return total(own, Counts(stored / node.piece * PLACE / 32, 2 * stored, stored / 24))
 
 
@@ -131,41 +155,41 @@ def _share(work: Work | None, height: int, width: int, warps: int) -> Share | No
         waits = BARRIER / cost.LOAD_LATENCY
         return Share(1, 1, Counts(turns * (PLACE + 5 * taps), 0, 5 * turns * (taps + 1), waits))
     best, least = None, float("inf")
-    for strip, n8, task, words in _tasks(work):
+    for strip, n8, read, task, words in _tasks(work):
         if strip > height:
             continue
-        groups, turns = ceil(work.written / n8), ceil(ceil(height / strip) * width / 16)
-        across = min(groups, warps)
-        down, rounds = min(warps // across, turns), ceil(groups / across)
-        tasks, loads = groups * turns, ceil(words / 4)
+        parts, turns = ceil(work.written / n8), ceil(ceil(height / strip) * width / 16)
+        across = min(parts, warps)
+        down, rounds = min(warps // across, turns), ceil(parts / across)
+        tasks, loads = parts * turns, ceil(words / 4)
         start = STEP + loads + n8 + (words if work.kind == "depthwise" else 0)
-        instructions = tasks * task.instructions + groups * down * start
+        instructions = tasks * task.instructions + parts * down * start
         busiest = rounds * (ceil(turns / down) * task.instructions + start)
         # Eight lines that go on in the next row of the patch may meet in a bank.
         meeting = 1 + (8 - gcd(width, 8)) / max(width, 8) / 4
-        wavefronts = tasks * task.wavefronts * meeting + groups * down * (4 * loads + n8)
+        wavefronts = tasks * task.wavefronts * meeting + parts * down * (4 * loads + n8)
         cycles = hypot(cost.STALL * busiest, instructions / cost.INSTRUCTION_RATE, wavefronts)
         if cycles < least:
-            size = groups * (16 * loads * (4 if work.kind == "depthwise" else 32) + 32 * n8)
+            size = parts * (16 * loads * (4 if work.kind == "depthwise" else 32) + 32 * n8)
             # Warps that have run out of tasks wait for the others, as if for a load.
             idle = BARRIER + cost.STALL * (busiest - instructions / warps)
             waits = idle / cost.LOAD_LATENCY + rounds - 1 + bool(work.global_loads)
-            read = size + work.global_loads * height * width * 16 * work.written
-            counts = Counts(instructions, read, wavefronts, waits, mmas=tasks * task.mmas)
-            best, least = Share(strip, n8, counts, size), cycles
+            fetched = size + work.global_loads * height * width * 16 * work.written
+            counts = Counts(instructions, fetched, wavefronts, waits, mmas=tasks * task.mmas)
+            best, least = Share(strip, n8, counts, read, size, words + 2 * n8), cycles
     return best
 
 
 @lru_cache(maxsize=1 << 10)
-def _tasks(work: Work) -> list[tuple[int, int, Counts, int]]:
-    """Each strip and count of n8 tiles, with the counts of 16 strips and a lane's words of B."""
+def _tasks(work: Work) -> list[tuple[int, int, int, Counts, int]]:
+    """Each strip and count of n8 tiles, with the vectors it reads, its counts and B's words."""
     found, (y, x), is_depthwise = [], (work.y, work.x), work.kind == "depthwise"
     for strip, n8 in product(STRIPS, N8_TILES):
-        row = x.taps * (n8 if is_depthwise else work.read)
+        if n8 > work.written or not (read := _vectors_read(work, n8)):
+            continue
+        row = x.taps * read
         terms = x.taps if is_depthwise else row
         words, tiles = n8 * y.taps * terms, strip * n8
-        if n8 > work.written or (is_depthwise and work.written % n8):
-            continue
         if words + 2 * n8 > WEIGHT_REGISTERS or 4 * tiles > MOST_ACCUMULATORS:
             continue
         lines = {n * y.stride + tap * y.dilation for n in range(strip) for tap in range(y.taps)}
@@ -177,5 +201,17 @@ def _tasks(work: Work) -> list[tuple[int, int, Counts, int]]:
         wavefronts = 4 * loads + tiles * (2 + 2 * work.has_residual + 16 * work.global_loads)
         instructions = TASK + loads + mmas + 4 * strip + tiles * each
         counts = Counts(instructions, 0, wavefronts, mmas=tiles * y.taps * terms / 2)
-        found.append((strip, n8, counts, words))
+        found.append((strip, n8, read, counts, words))
     return found
+
+
+def _vectors_read(work: Work, n8_tiles: int) -> int:
+    """In which so many tiles of outputs have their inputs, or 0 if those do not line up."""
+    columns = 8 * n8_tiles
+    if work.kind == "dense" or (work.kind == "grouped" and n8_tiles == work.written):
+        return work.read
+    if work.written % n8_tiles or (columns % work.outputs and work.outputs % columns):
+        return 0
+    inputs = max(columns // work.outputs, 1) * work.inputs
+    parts = ceil(8 * work.written / max(columns, work.outputs))
+    return 0 if inputs % 8 or parts * inputs > 8 * work.read else inputs // 8

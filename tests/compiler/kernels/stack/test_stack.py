@@ -28,7 +28,9 @@ def longest(monkeypatch):
         for x in family.candidates(stage, context):
             yield replace(x, cost=x.cost - 1000 * len(x.stages) ** 2)
 
-    def force(*rectangle):
+    def force(*rectangle, slices=1):
+        monkeypatch.setattr(tiles, "SLICES", (slices,))
+
         def clipped(images, size, processors):
             return [tuple(map(min, size, rectangle))]
 
@@ -54,6 +56,7 @@ def layers_of(plan):
         (stacks.inverted_residuals, (1, 5, 10, 13), (9, 6), [7]),
         (stacks.pooled_blocks, (1, 3, 14, 18), (9, 9), [6]),
         (stacks.pooled_blocks, (1, 3, 15, 18), (3, 5), [2, 4]),  # the pool would not reach a row
+        (stacks.grouped, (1, 4, 9, 11), (5, 7), [5]),
         (stacks.one_row, (2, 12, 50), (1, 21), [5]),
     ],
 )
@@ -78,6 +81,17 @@ def test_ranges_of_sizes(tmp_path, longest, precision, tile):
         for shape in (2, 3, 40, 34), (1, 3, 4, 5), (1, 3, 23, 18):
             inputs = {"x": normal(*shape)}
             assert_close(session.run(inputs), onnxruntime_run(model, inputs), precision)
+
+
+@pytest.mark.parametrize(("tile", "slices"), [((7, 7), 4), ((4, 5), 2)])
+def test_blocks_divide_the_channels_and_pool_them(tmp_path, longest, tile, slices):
+    longest(*tile, slices=slices)
+    model, inputs = stacks.squeezed(shape := (2, 5, 7, 7)), {"x": normal(*shape)}
+    [launch] = (x for x in nncc.build(model, tmp_path, **ORIN).plan.launches if x.kind == "stack")
+    assert f"n_blocks {slices}" in launch.tile and "with a statistic" in launch.tile
+    with nncc.load(tmp_path, "cpu") as session:
+        assert_close(session.run(inputs), onnxruntime_run(model, inputs), "fp16")
+    verify(tmp_path, "cpu").raise_for_failure()
 
 
 def test_an_overflow_between_two_layers_is_a_fault(tmp_path, longest):
