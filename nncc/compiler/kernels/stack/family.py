@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from functools import partial
 from math import ceil, inf
 
@@ -66,11 +67,11 @@ def _node(stack: Stack, layer: Layer) -> Node:
     has_residual = residual is not None
     finishing = epilogue + rounding_cost(dtype), has_residual, len(layer.others) - has_residual
     y, x = layer.window.axes
-    group = inputs // layer.groups, channels // layer.groups
+    read_by_group, group = inputs // layer.groups, channels // layer.groups
     return Node(
         layer.window.bounds[1:],
         written,
-        Work(layer.kind, y, x, read, written, *group, *finishing),
+        Work(layer.kind, y, x, read, written, read_by_group, group, *finishing),
         stack.source(layer),
         layer.pads,
         None if residual is None else stack.patches[residual.tensor],
@@ -99,5 +100,5 @@ def _launches(stack: Stack, tile: StackTile) -> list[Launch]:
     products = (x.target.capacity * high(volume(x.gemm.form.k)) for x in stack.layers if x.gemm)
     grid = volume(window.images) * tiles, 2 * sum(products)
     targets = tuple(x.target for x in stack.stored)
-    fields = {"targets": targets, "resident_blocks": 65536 // REGISTERS // tile.threads}
-    return [launch_of("stack", functor, stack.stages, tile.usage, *grid, tile, **fields)]
+    launch = launch_of("stack", functor, stack.stages, tile.usage, *grid, tile, targets=targets)
+    return [replace(launch, resident_blocks=65536 // REGISTERS // tile.threads)]
