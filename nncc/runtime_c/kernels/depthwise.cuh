@@ -20,19 +20,19 @@
 
 namespace NNCC_NAMESPACE {
 
-template <int Threads, class Op>
-NNCC_INLINE void depthwise(const Op& op, int block) {
+template <class Op>
+struct StripSums {
+  using T = typename Op::Acc;
+  static constexpr int Rows = Op::Strip, Columns = Op::Width;
+  Vector<T, Columns> rows[Rows];
+  NNCC_INLINE T& operator()(int i, int j) { return rows[i][j]; }
+};
+
+template <class Op>
+NNCC_INLINE void filter_strip(const Op& op, int plane, int top, int column, StripSums<Op>& acc) {
   using Y = typename Op::WindowY;
   using Acc = typename Op::Acc;
   constexpr int Strip = Op::Strip, Width = Op::Width;
-  const auto at = image_tile<Strip, 1>(block * Threads + threadIdx.x, 1, op.height(), op.columns());
-  const int plane = at.image, top = at.y, column = at.x;
-
-  launch_dependents();
-  wait_for_previous_kernel();
-  if (plane >= op.planes()) return;
-
-  Vector<Acc, Width> acc[Strip] = {};
   NNCC_UNROLL_BY(Op::TapsX <= 5 ? Op::TapsX : 1)
   for (int tap_x = 0; tap_x < Op::TapsX; ++tap_x) {
     decltype(op.weight(0, 0, 0, 0)) weights[Y::Taps];
@@ -45,12 +45,26 @@ NNCC_INLINE void depthwise(const Op& op, int block) {
       NNCC_UNROLL for (int tap_y = 0; tap_y < Y::Taps; ++tap_y) {
         const int i = Y::reader(y, tap_y, Strip);
         if (i < 0) continue;
-        NNCC_ELEMENTS(Width) acc[i][e] += Acc(pixel[e % Channels]) * Acc(weights[tap_y][e]);
+        NNCC_ELEMENTS(Width) acc(i, e) += Acc(pixel[e % Channels]) * Acc(weights[tap_y][e]);
       }
     }
   }
+}
+
+template <int Threads, class Op>
+NNCC_INLINE void depthwise(const Op& op, int block) {
+  constexpr int Strip = Op::Strip;
+  const auto at = image_tile<Strip, 1>(block * Threads + threadIdx.x, 1, op.height(), op.columns());
+  const int plane = at.image, top = at.y, column = at.x;
+
+  launch_dependents();
+  wait_for_previous_kernel();
+  if (plane >= op.planes()) return;
+
+  StripSums<Op> acc = {};
+  filter_strip(op, plane, top, column, acc);
   NNCC_UNROLL for (int i = 0; i < Strip; ++i) {
-    if (exists<Strip>(top + i, op.height())) op.finish(plane, top + i, column, acc[i]);
+    if (exists<Strip>(top + i, op.height())) op.finish(plane, top + i, column, acc.rows[i]);
   }
 }
 

@@ -95,6 +95,10 @@ CASES = {
         "a = Conv(u, back) p = GlobalAveragePool(a) y = Conv(p, out)",
         ((1, 16, 35, 29), "separable", {}, "Sums"),
     ),
+    "depthwise_alone": (
+        f"e = Conv(x, point) a = Conv<group = 24, strides = [3, 3]>(e, each) {NORM}",
+        ((2, 16, 41, 35), "depthwise", {"strip": 4, "width": 2}, "Moments"),
+    ),
     "largest_of_each_pillar": (
         "a = MatMul(x, dense) y = ReduceMax<keepdims = 0>(a, one)",
         ((21, 32, 16), "gemm", {"m": 128, "warps": [2, 2, 1]}, "Maxima"),
