@@ -140,7 +140,7 @@ def _time(launch: Launch, context: Context) -> float:
 
 def _choices(statistic: Statistic) -> tuple[Choice, Choice]:
     sizes = {"shape": bounds(statistic.source.axes), "over": tuple(sorted(statistic.axes))}
-    key = tuning_key(statistic=statistic.kind.lower(), **sizes)
+    key = tuning_key(statistic=statistic.operator, numbers=statistic.numbers, **sizes)
     return method_choice(key, "epilogue"), method_choice(key, "apart")
 
 

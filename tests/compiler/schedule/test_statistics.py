@@ -57,6 +57,7 @@ def forcing(model, method, tile, **options):
     """The choices of a method and one of its tiles, with every statistic in an epilogue."""
     methods = [x for found in offered(model, "method", **options) for x in found]
     chosen = [x for x in methods if x.configuration.method == method][:1]
+    chosen += [x for x in methods if x.configuration.method == "apart" and "stored" in x.key.data]
     tiles = (x for found in offered(model, choices=chosen, **options) for x in found)
     chosen += [next(x for x in tiles if describes(tile, x.configuration))] if tile else []
     methods = [x for found in offered(model, "method", choices=chosen, **options) for x in found]
@@ -97,7 +98,7 @@ CASES = {
     ),
     "depthwise_alone": (
         f"e = Conv(x, point) a = Conv<group = 24, strides = [3, 3]>(e, each) {NORM}",
-        ((2, 16, 41, 35), "depthwise", {"strip": 4, "width": 2}, "Moments"),
+        ((2, 16, 41, 35), "apart", {"strip": 4, "width": 2}, "Moments"),
     ),
     "largest_of_each_pillar": (
         "a = MatMul(x, dense) y = ReduceMax<keepdims = 0>(a, one)",

@@ -55,7 +55,9 @@ GROUPS = {"groups": [0, 3, -1], "ones": np.ones(3, np.float32), "zeros": np.zero
 @pytest.mark.parametrize("name", NORMALISATIONS)
 def test_a_large_image_is_normalised_in_two_launches(name):
     model = between_convolutions(NORMALISATIONS[name], (1, 8, 203, 317), 48, **GROUPS)
-    plan = compiled(model, precision="fp16", **ORIN).plan
+    methods = (x for found in offered(model, "method", precision="fp16", **ORIN) for x in found)
+    apart = [x for x in methods if "statistic" in x.key.data and str(x.configuration) == "apart"]
+    plan = compiled(model, apart, precision="fp16", **ORIN).plan
     assert kinds(plan)[1:-1] == ["reduce_parts", "reduce"]
 
 
