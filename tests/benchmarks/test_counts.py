@@ -135,6 +135,16 @@ CASES = {
         ),
         "reduce_parts",
     ),
+    "statistic": (
+        partial(
+            layer,
+            f"c = Conv<{SAME}>(a, w) b = InstanceNormalization(c, gain, gain)",
+            (1, 32, 100, 100),
+            w=(32, 32, 3, 3),
+            gain=(32,),
+        ),
+        "conv",
+    ),
     "megakernel": (
         partial(
             layer,
@@ -168,6 +178,8 @@ OPTIONS = {"winograd": {"winograd": "f2"}, "wgrad": {"train": ["w"], "criteria":
 def test_a_family_keeps_its_counts_and_predicts_them(tmp_path, monkeypatch, name):
     if name != "stack":  # which could take the layers of several other cases
         monkeypatch.setattr("nncc.compiler.kernels.stack.family.stacks", lambda *_: ())
+    if name != "statistic":  # which would leave the reductions of other cases little to do
+        monkeypatch.setattr("nncc.compiler.schedule.statistics.statistic_of", lambda *_: None)
     (model, kind), programs = CASES[name], {}
     options = {"device": "orin-nano", "precision": "fp16", "winograd": "off"}
     options |= OPTIONS.get(name, {})

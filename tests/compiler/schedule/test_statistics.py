@@ -57,7 +57,6 @@ def forcing(model, method, tile, **options):
     """The choices of a method and one of its tiles, with every statistic in an epilogue."""
     methods = [x for found in offered(model, "method", **options) for x in found]
     chosen = [x for x in methods if x.configuration.method == method][:1]
-    chosen += [x for x in methods if x.configuration.method == "apart" and "stored" in x.key.data]
     tiles = (x for found in offered(model, choices=chosen, **options) for x in found)
     chosen += [next(x for x in tiles if describes(tile, x.configuration))] if tile else []
     methods = [x for found in offered(model, "method", choices=chosen, **options) for x in found]
@@ -96,10 +95,6 @@ CASES = {
         "a = Conv(u, back) p = GlobalAveragePool(a) y = Conv(p, out)",
         ((1, 16, 35, 29), "separable", {}, "Sums"),
     ),
-    "depthwise_alone": (
-        f"e = Conv(x, point) a = Conv<group = 24, strides = [3, 3]>(e, each) {NORM}",
-        ((2, 16, 41, 35), "apart", {"strip": 4, "width": 2}, "Moments"),
-    ),
     "largest_of_each_pillar": (
         "a = MatMul(x, dense) y = ReduceMax<keepdims = 0>(a, one)",
         ((21, 32, 16), "gemm", {"m": 128, "warps": [2, 2, 1]}, "Maxima"),
@@ -120,6 +115,17 @@ def test_a_statistic_in_an_epilogue(name, tmp_path):
     write_project(built, tmp_path)
     with Session(tmp_path, "cpu", runs=1) as session:
         assert_close(session.run(inputs), onnxruntime_run(model, inputs), "fp16")
+
+
+def test_a_depthwise_layer_alone_takes_rectangles_of_pixels():
+    text = f"e = Conv(x, point) a = Conv<group = 24, {SAME}>(e, each) {NORM}"
+    model, inputs = model_of(text, (2, 16, 19, 13)), {"x": normal(2, 16, 19, 13)}
+    options = ORIN | {"precision": "tf32"}
+    choices = forcing(model, "depthwise", {"strip": 4, "width": 2}, **options)
+    code = compiled(model, choices, **options).sources["src/kernels.cuh"]
+    assert "depthwise_tiled<" in code and "Reduction<Moments" in code
+    got = compile_and_run(model, inputs, choices=choices, **options)
+    assert_close(got, onnxruntime_run(model, inputs), "tf32")
 
 
 @pytest.mark.parametrize("filters", ["w", "point"])
