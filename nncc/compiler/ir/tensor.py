@@ -309,6 +309,10 @@ class Interpolated(Map):
     resize: Callable[[Tensor], Tensor]  # does the same to a tensor with other channels
 
 
+class Piece(Map):
+    """A box of a stored tensor, which a stage of its own computes. The model has no name for it."""
+
+
 def branches(tensor: Tensor, margins: Shape = ()) -> Iterator[tuple[Shape, Tensor]]:
     """What it is in each branch that the host chooses, with that branch's margins."""
     if isinstance(tensor, Merged):

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
 
 from nncc.base.dtypes import computed_as
 from nncc.compiler.ir import scalar
@@ -17,13 +16,13 @@ from nncc.compiler.ir.algebra import Dim, Symbol, ceil_div, high, intern
 from nncc.compiler.ir.numerics import identity
 from nncc.compiler.ir.products import Axes, volume
 from nncc.compiler.ir.rewrite import rewrite, substitute
-from nncc.compiler.ir.scalar import Reduce, Test, Value
+from nncc.compiler.ir.scalar import Reduce, Value
+from nncc.compiler.ir.seams import pieces_along
 from nncc.compiler.ir.tensor import Load, Tensor
 from nncc.compiler.kernels.common.functors import elements, picked
 from nncc.compiler.kernels.reduce.arrangement import Arrangement, Formula, outermost
 
 LONG_LOOP = 256  # a shorter one is repeated by every part that needs it
-MOST_PIECES = 8
 
 
 def in_parts(rows: Arrangement, parts: int) -> tuple[list[Arrangement], list[Tensor]]:
@@ -87,16 +86,13 @@ def _cut(axes: Axes, parts: int) -> tuple[Symbol, Axes, dict[Symbol, Dim], Value
 
 def in_pieces(formula: Formula) -> Iterator[list[Formula]]:
     """For each axis along which the formula changes."""
-    margins = {m for x in scalar.walk(formula.body) if isinstance(x, Test) for m in x.margins}
-    for axis in (axis for axis in formula.axes if isinstance(axis.top, int)):
-        seams = (start for m in margins for start in (axis.dim - m, axis.dim + m + 1))
-        ends = sorted({0, axis.high + 1, *(x for x in seams if isinstance(x, int))})
-        if 1 < len(ends) - 1 <= MOST_PIECES:
-            yield [_piece(formula, axis, start, end) for start, end in pairwise(ends)]
+    for axis in formula.axes:
+        if pieces := pieces_along(formula.body, axis):
+            yield [_piece(formula, axis, *x) for x in pieces]
 
 
-def _piece(formula: Formula, axis: Symbol, start: int, end: int) -> Formula:
-    own = scalar.variable(axis.name, end - start)
+def _piece(formula: Formula, axis: Symbol, start: Dim, length: Dim) -> Formula:
+    own = scalar.variable(axis.name, length)
     body, place = (substitute(x, {axis: start + own.dim}) for x in (formula.body, formula.place))
     axes = (own if a is axis else a for a in formula.axes)
     return Formula(body, place, tuple(a for a in axes if a.top != 0))
