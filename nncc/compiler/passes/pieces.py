@@ -155,14 +155,18 @@ def _pools(region: _Region, load: Load) -> bool:
 
 
 def _with_pieces(program: Program, whole: Stage, pieces: list[_Planned]) -> Program:
-    [target], absorbed = whole.targets, {x.layer for x in pieces if x.absorbs}
-    stages = [x.stage for x in pieces]
+    """A piece runs where its layer did, if it needs nothing that the layer did not."""
+    [target], stages = whole.targets, [x.stage for x in pieces]
     placed: dict[Tensor, tuple[Tensor, Shape]] = {}
     if len(pieces) == 1:
         stages = [replace(stages[0], targets=whole.targets)]
     else:
         placed = {x.stage.targets[0]: (target, x.region.corner) for x in pieces}
-    kept = (stages if x is whole else [x] for x in program.stages if x not in absorbed)
-    return replace(
-        program, stages=tuple(y for x in kept for y in x), placed={**program.placed, **placed}
-    )
+    instead = {x: [x] * (x is not whole) for x in program.stages}
+    instead |= {x.layer: [] for x in pieces if x.layer and x.absorbs}
+    for stage, layer in zip(stages, (x.layer for x in pieces), strict=True):
+        known = (*layer.sources, *layer.targets) if layer else ()
+        is_ready = all(x in known or x not in program.writers for x in stage.sources)
+        instead[layer if layer and is_ready else whole].append(stage)
+    ordered = tuple(stage for found in instead.values() for stage in found)
+    return replace(program, stages=ordered, placed={**program.placed, **placed})

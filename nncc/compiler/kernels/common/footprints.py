@@ -53,7 +53,7 @@ def in_buffer(tensor: Tensor, box: Box, program: Program) -> Box:
     while tensor in program.placed:
         tensor, corner = program.placed[tensor]
         pairs = zip(box, corner, strict=True)
-        box = tuple((first + low(at), end + high(at)) for (first, end), at in pairs)
+        box = tuple((first + high(at), end + high(at)) for (first, end), at in pairs)
     return box
 
 

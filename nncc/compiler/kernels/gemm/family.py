@@ -102,7 +102,7 @@ def tiled(gemm: Gemm, problem: Problem, tile: Tile, exact: bool = True) -> list[
     functions = {"load_a": loader(a, problem.a, mma.a), "load_b": loader(b, problem.b, mma.b)}
     if exact and gemm.must_recompute(mma, form.has_gaps):
         functions["term"] = recomputed(a, b, exists & substitute(form.present, place), {})
-    element = elements(vector_width(n, min(mma.vector, store_width(tile))))
+    element = elements(vector_width(n, min(mma.vector, store_width(problem, tile))))
     functions |= gemm.functions(rows | flat_vectors(form.n, element), element)
 
     settings = {"problem": problem, "width": element.extent, "most_steps": steps}

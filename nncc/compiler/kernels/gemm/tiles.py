@@ -8,8 +8,9 @@ from functools import lru_cache
 from itertools import product
 from math import ceil, inf
 
-from nncc.compiler.ir.algebra import high
-from nncc.compiler.kernels.common.copy import Copy
+from nncc.compiler.ir.algebra import high, symbols
+from nncc.compiler.ir.tensor import Load
+from nncc.compiler.kernels.common.copy import Copy, contiguous
 from nncc.compiler.kernels.common.cost import Counts, Resources, total
 from nncc.compiler.kernels.common.epilogue import Epilogue
 from nncc.compiler.kernels.common.functors import vector_width
@@ -65,13 +66,25 @@ class Problem:
     a: Copy
     b: Copy
     epilogue: Epilogue
+    output_width: int = 8  # the widest vector that suits the output's addresses
 
 
 def problem_of(gemm: Gemm) -> Problem:
     form, key = gemm.form, gemm.key
     a, b = (gemm.copying(x, form.k, (*form.m, *form.n)) for x in (form.a, form.b))
     sizes = key.batch, key.m, key.n, key.k_vectors * gemm.mma.vector
-    return Problem(*sizes, gemm.atoms, a, b, gemm.storing())
+    return Problem(*sizes, gemm.atoms, a, b, gemm.storing(), _output_width(gemm))
+
+
+def _output_width(gemm: Gemm) -> int:
+    """If a row is contiguous but not aligned, wider vectors would only spread a warp's stores."""
+    place, columns, layouts = gemm.place, gemm.form.n, gemm.context.layouts
+    if not isinstance(place, Load) or not columns:
+        return 8
+    last = columns[-1]
+    if last.extent % 4 != 0 or last in symbols(layouts.offset(place) - last.dim):
+        return 8
+    return 8 if (width := contiguous(place, columns, layouts, 4)) == 4 else width
 
 
 @lru_cache(maxsize=1024)
@@ -93,10 +106,10 @@ def shared_bytes(tile: Tile) -> int:
     return max(pipeline, SplitK(tile, tile.warps[2] * (tile.slices > 1)).shared_bytes)
 
 
-def store_width(tile: Tile) -> int:
+def store_width(problem: Problem, tile: Tile) -> int:
     """The most neighbouring outputs that a thread can store, while all split-K slices have work."""
     each = tile.warp_n // 4
-    return min(each & -each, 8 if tile.fragments >= 2 * tile.slices else 4)
+    return min(each & -each, problem.output_width, 8 if tile.fragments >= 2 * tile.slices else 4)
 
 
 def _tiles(problem: Problem, mma: Mma, target: Target) -> Iterator[Tile]:
@@ -147,7 +160,7 @@ def usage(problem: Problem, tile: Tile, target: Target) -> Resources:
         b.counts(vectors * tile.n),
         tile.multiplying(steps * tile.k),
         SplitK(tile, tile.warps[2] * (tile.slices > 1)).counts,
-        epilogue.counts(outputs, vector_width(problem.n, store_width(tile))),
+        epilogue.counts(outputs, vector_width(problem.n, store_width(problem, tile))),
     )
     blocks = problem.batch * high(tile.blocks(problem.m, problem.n))
     moved = a.dram_bytes + b.dram_bytes + epilogue.dram_bytes

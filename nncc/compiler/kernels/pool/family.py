@@ -23,6 +23,7 @@ from nncc.compiler.kernels.common.formulas import arithmetic, bytes_read
 from nncc.compiler.kernels.common.functors import elements, given
 from nncc.compiler.kernels.common.launch import launch_of
 from nncc.compiler.kernels.common.planes import Planes, channelwise_window, planes_of
+from nncc.compiler.kernels.pool import chain
 
 THREADS = 256
 HEIGHTS, COLUMNS = (4, 8, 16, 32), (8, 16, 32, 64)  # of a block's outputs, in vectors
@@ -31,6 +32,7 @@ START, ROW, LOAD = 40, 10, 3  # instructions: to find a column and a row, and to
 
 
 def candidates(stage: Stage, context: Context) -> Offers:
+    yield from chain.candidates(stage, context)
     if not (found := _pool_in(stage, context)):
         return
     (total, planes), [target], layouts = found, stage.targets, context.layouts
