@@ -12,6 +12,7 @@ from benchmarks.incremental import ROOT
 from benchmarks.models import networks
 from benchmarks.models.architectures import Architecture, decoder
 from benchmarks.models.decoders import STATES, llama, merged
+from benchmarks.models.detectors import pyramid_pools, yolo11_head
 from benchmarks.models.graphs import graph_model, normal
 from benchmarks.models.layers import overlapping_pools, separable_layers, two_convolutions, weights
 from benchmarks.models.quantised import (
@@ -275,6 +276,8 @@ FAMILIES = [
     Recipe("stack", partial(first_layers, ("batch", 3, 45, 38)), "MaxPoolStep", BATCH | FP16),
     Recipe("depthwise", halving, "depthwise<", BATCH, {"strip": 4, "width": 4}),
     Recipe("pool", partial(overlapping_pools, ("batch", 5, 19, 23)), "pool<", BATCH),
+    Recipe("pool_chain", partial(pyramid_pools, ("batch", 3, 13, 11)), "pool_chain<", BATCH | FP16),
+    Recipe("detector", partial(yolo11_head, ("batch", 3, 64, 96), 16, 24), "", BATCH | FP16),
     Recipe("attention_fp16", attention, "attention<", LENGTH | FP16, {"m": 48, "warps": [3, 1, 2]}),
     Recipe(
         "attention_32_rows", attention, "attention<", LENGTH | FP16, {"m": 64, "warps": [2, 1, 2]}

@@ -1,4 +1,4 @@
-"""The heads of detectors, node for node as their exporters write them."""
+"""Parts of detectors, node for node as their exporters write them."""
 
 import numpy as np
 
@@ -45,6 +45,18 @@ def yolo11_head(shape, channels=64, classes=80):
         lines.append(f"head{n} = Concat<axis = 1>({box}, {score})")
         lines.append(_LEVEL.replace("#", str(n)))
     return graph_model(" ".join([*lines, _DECODING]), {"x": shape}, "y", known)
+
+
+def pyramid_pools(shape, windows=(5, 5, 5), chained=True, channels=32):
+    """SPPF, or SPP if the pools are side by side, between its two 1x1 layers."""
+    lines, parts = ["p0 = Conv(x, narrow)"], [f"p{n}" for n in range(len(windows) + 1)]
+    for n, size in enumerate(windows):
+        window = f"kernel_shape = {[size] * 2}, pads = {[size // 2] * 4}"
+        lines.append(f"p{n + 1} = MaxPool<{window}>(p{n * chained})")
+    lines.append(f"all = Concat<axis = 1>({', '.join(parts)})  y = Conv(all, mix)")
+    known = {"narrow": weights(channels, shape[1], 1, 1)}
+    known["mix"] = weights(8, channels * len(parts), 1, 1)
+    return graph_model(" ".join(lines), {"x": shape}, "y", known)
 
 
 _LEVEL = """

@@ -20,7 +20,7 @@ from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.labels import Labels
 from nncc.compiler.ir.program.launch import Launch
 from nncc.compiler.ir.program.roles import constant_roles
-from nncc.compiler.ir.tensor import Constant, Input, Load, Map, Tensor
+from nncc.compiler.ir.tensor import Constant, Input, Load, Map, Piece, Tensor
 from nncc.compiler.kernels.common.target import target_for
 from nncc.compiler.onnx.loader.losses import LOSS_OPERATORS
 from nncc.compiler.passes.memory import aligned
@@ -228,7 +228,7 @@ class _Entry:
         written = [self.layouts[target].buffer for target in launch.targets]
         blocks = algebra.largest(launch.blocks, self.program.stored_sizes)
         taken = algebra.product(algebra.clamp(margin + 1, 0, 1) for margin in launch.when)
-        named = (x for x in launch.targets if x in self.labels.titles)
+        named = (x for x in (*launch.targets, *self.completed(launch)) if x in self.labels.titles)
         viewed = (
             x
             for x in named
@@ -257,6 +257,14 @@ class _Entry:
             when=" and ".join(algebra.Notation().comparisons(launch.when)),
             estimate=self.estimator.estimate(launch, nodes, moved),
         )
+
+    def completed(self, launch: Launch) -> list[Tensor]:
+        """The tensors that were cut into pieces, and of which no later launch writes any."""
+        program = self.program
+        wholes = [program.placed[x][0] for x in launch.targets if isinstance(x, Piece)]
+        later = program.launches[program.launches.index(launch) + 1 :] if wholes else ()
+        unfinished = {y for other in later for x in other.targets for y in program.wholes(x)}
+        return [x for x in dict.fromkeys(wholes) if x not in unfinished]
 
     def view(self, tensor: Tensor) -> View:
         storage = self.layouts[tensor]

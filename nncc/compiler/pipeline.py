@@ -15,6 +15,7 @@ from nncc.compiler.onnx.graph import Model
 from nncc.compiler.onnx.lower import lower
 from nncc.compiler.onnx.registry import load_plugins
 from nncc.compiler.passes.compose import compose_layers
+from nncc.compiler.passes.expectations import fuse_expectations
 from nncc.compiler.passes.faults import find_faults
 from nncc.compiler.passes.fuse import fuse
 from nncc.compiler.passes.integers import multiply_integers
@@ -23,6 +24,7 @@ from nncc.compiler.passes.masks import clamp_masks
 from nncc.compiler.passes.memory import plan_memory
 from nncc.compiler.passes.order import order_updates
 from nncc.compiler.passes.padding import pad_channels
+from nncc.compiler.passes.pieces import cut_into_pieces
 from nncc.compiler.passes.precision import choose_precision
 from nncc.compiler.passes.roll import roll_stages
 from nncc.compiler.passes.rows import drop_unread_rows
@@ -44,6 +46,8 @@ def passes(options: Options, tuning: Tuning) -> dict[str, Callable[[Program], Pr
     target = target_for(options)
     return {
         "fuse": fuse,
+        "expectations": fuse_expectations,
+        "pieces": cut_into_pieces,
         "rows": drop_unread_rows,
         "roll": roll_stages,
         "share": share_weights,

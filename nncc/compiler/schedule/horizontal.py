@@ -21,6 +21,7 @@ from nncc.compiler.kernels.common.cost import (
     LAUNCH_TIME,
     Counts,
     Resources,
+    Time,
     stays_in_cache,
     together,
 )
@@ -44,19 +45,14 @@ def fuse_horizontally(program: Program, target: Target) -> Program:
     deferred, planner = deferrable(program), _Planner(program, target)
     waiting, fused = deque(x for x in program.selections if x not in deferred), []
     while waiting:
-        group = [first := waiting.popleft()]
-        variants = list[Variant]()
-        if planner.can_share(first):
-            time = planner.time_alone(first)
-            for other in filter(planner.can_share, list(_independent(first, waiting, program))):
-                found = planner.cheapest([*group, other])
-                if not found or found[0] >= time + planner.time_alone(other):
-                    continue
-                if all(_shareable(x.select()) for x in found[1]):
-                    time, variants = found
-                    group.append(other)
-                    waiting.remove(other)
-        fused.append(_sharing([x.select() for x in variants], target) if variants else first)
+        group = planner.alone(first := waiting.popleft())
+        others = list(_independent(first, waiting, program)) if planner.can_share(first) else []
+        for other in filter(planner.can_share, others):
+            both = planner.cheapest([*group.members, other])
+            if both and both.beats(group, planner.alone(other)):
+                group = both
+                waiting.remove(other)
+        fused.append(_sharing(group.selected(), target) if group.variants else first)
     return program.selecting([*fused, *(x for x in program.selections if x in deferred)])
 
 
@@ -69,6 +65,24 @@ def _independent(
         if all(pending.isdisjoint(program.awaited(stage)) for stage in selection.stages):
             yield selection
         pending.update(selection.stages)
+
+
+@dataclass(frozen=True)
+class _Group:
+    """Layers that one launch runs."""
+
+    members: Sequence[Selection]
+    variants: Sequence[Variant]  # one for each, if there are several
+    time: float
+    least: float  # the time if all the GPU's other units were hidden behind the busiest
+
+    def selected(self) -> list[Selection]:
+        return [x.select() for x in self.variants]
+
+    def beats(self, a: _Group, b: _Group) -> bool:
+        """By both times, since layers that run one after the other hide little of each other."""
+        is_cheaper = self.time < a.time + b.time and self.least < a.least + b.least
+        return is_cheaper and all(map(_shareable, self.selected()))
 
 
 @dataclass(frozen=True)
@@ -90,12 +104,18 @@ class _Planner:
         # Off the tensor cores, all the launches of a decoder are short, whatever their grids.
         return x.cost <= SHORT if launch.mma else bool(self.program.caches)
 
-    def time_alone(self, x: Selection) -> float:
-        launch = _shareable(x)
-        return together(_usages(launch), self.target).time(self.target) if launch else x.cost
+    def alone(self, x: Selection) -> _Group:
+        if not (launch := _shareable(x)):
+            return _Group([x], (), x.cost, x.cost)
+        return self._group([x], (), together(_usages(launch), self.target))
 
-    def cheapest(self, group: Sequence[Selection]) -> tuple[float, list[Variant]] | None:
-        """The time of one launch for them all, and the variant that each then takes."""
+    def _group(
+        self, members: Sequence[Selection], variants: Sequence[Variant], used: Resources
+    ) -> _Group:
+        least = LAUNCH_TIME + max(used.cycles(self.target)) / self.target.device.megahertz
+        return _Group(members, variants, used.time(self.target), least)
+
+    def cheapest(self, group: Sequence[Selection]) -> _Group | None:
         if len({x.launches[0].when for x in group}) > 1:
             return None
         if sum(len(x.launches[0].shares) or 1 for x in group) > MOST_FUNCTORS:
@@ -103,18 +123,16 @@ class _Planner:
         fixed = [x for x in group if not _takes_any_block(x)]
         blocks = [*self.variants(fixed[0])] if fixed else [(group[0].launches[0].threads, 1)]
         found = (self._tiles(group, block) for block in blocks)
-        return min(filter(None, found), key=lambda x: x[0], default=None)
+        return min(filter(None, found), key=lambda x: x.time, default=None)
 
-    def _tiles(
-        self, group: Sequence[Selection], block: Block
-    ) -> tuple[float, list[Variant]] | None:
+    def _tiles(self, group: Sequence[Selection], block: Block) -> _Group | None:
         """A beam search, which changes the variant of one layer after another."""
         options = [self._with_block(x, block) for x in group]
         if not all(options):
             return None
-        saved, times = self._bytes_read_again(group), dict[tuple[Variant, ...], float]()
+        saved, times = self._bytes_read_again(group), dict[tuple[Variant, ...], Time]()
 
-        def time(variants: tuple[Variant, ...]) -> float:
+        def time(variants: tuple[Variant, ...]) -> Time:
             if variants not in times:
                 usages = [cast(Resources, y) for x in variants for y in x.usages]
                 times[variants] = together(usages, self.target, saved).time(self.target)
@@ -126,7 +144,7 @@ class _Planner:
         for n, variants in enumerate(options):
             changed = ((*x[:n], variant, *x[n + 1 :]) for x in beam for variant in variants)
             beam = sorted(dict.fromkeys(changed), key=time)[:BEAM_WIDTH]
-        return time(beam[0]), [*beam[0]]
+        return self._group(group, beam[0], time(beam[0]).usage)
 
     def _with_block(self, x: Selection, block: Block) -> list[Variant]:
         found = self.variants(x).get(block, [])

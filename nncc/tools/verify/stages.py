@@ -1,5 +1,6 @@
 """Runs cases on a device a launch at a time, and judges what each launch stores."""
 
+import math
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,10 +21,12 @@ from nncc.backends.device import (
 from nncc.base.dtypes import Array
 from nncc.check.compare import Comparison, Expected, saturated
 from nncc.errors import MismatchError, NnccError
-from nncc.plan import Launch, Plan, View
-from nncc.plan.arrays import Bound, is_taken
+from nncc.plan import Launch, Plan, Port, View
+from nncc.plan.arrays import Bound, is_taken, shape_at
+from nncc.plan.sizes import identifiers
 from nncc.project.golden.checker import Checker, ExpectedResult
 from nncc.project.golden.coverage import Coverage
+from nncc.project.golden.forcing import is_writable
 from nncc.tools import Progress
 from nncc.tools.verify.report import Check
 
@@ -86,6 +89,7 @@ def launches(
     for index, launch in (x for x in enumerate(plan.launches) if is_taken(x[1], dims)):
         progress(f"{case}: {stage}", index, len(plan.launches))
         check = partial(Check, stage, case, launch.name)
+        unfinished = _unfinished(device, result, launch, dims) if entry == "run" else {}
         try:
             device.launch(index, dims, entry)
         except MismatchError as error:
@@ -94,13 +98,61 @@ def launches(
         # The backward pass may overflow: the solver then lowers the loss scale.
         if (fault := fault_of(device, plan)) and entry == "run":
             yield check(error=np.inf, problem=fault_text(fault))
-        for name, verdict in _judge_launch(device, result, launch, dims).items():
+        verdicts = _judge_launch(device, result, launch, dims)
+        for name, verdict in (*verdicts.items(), *_judge_parts(device, result, unfinished, dims)):
             yield check(name, verdict.error, verdict.problem)
     return True
 
 
 def fault_text(fault: NnccError) -> str:
     return f"{fault.node}: {fault.message}" + (f" ({fault.hint})" if fault.hint else "")
+
+
+def _unfinished(
+    device: Device, result: ExpectedResult, launch: Launch, dims: Dims
+) -> dict[View, Array]:
+    """The tensors that it may write a part of and a later launch completes, as they are now."""
+    plan, later = result.checker.plan, result.launches[result.launches.index(launch) + 1 :]
+    views = [view for x in later for view in x.results]
+    views += (
+        _view_of(x, dims)
+        for x in result.checker.outputs
+        if _is_sized(x, dims) and any(x.identifier in y.writes for y in later)
+    )
+    own = (x for x in views if x.buffer in launch.writes and is_writable(plan, x))
+    known = (
+        x
+        for x in own
+        if x.name in result.trace.values
+        and identifiers(*x.shape, *x.strides, x.start) <= dims.keys()
+    )
+    return {view: read_view(device, plan, view, dims)[0] for view in known}
+
+
+def _is_sized(port: Port, dims: Dims) -> bool:
+    return identifiers(*port.shape) <= dims.keys()
+
+
+def _view_of(port: Port, dims: Dims) -> View:
+    shape = shape_at(port.shape, dims)
+    strides = tuple(math.prod(shape[n + 1 :]) for n in range(len(shape)))
+    return View(port.name, port.identifier, shape, strides)
+
+
+def _judge_parts(
+    device: Device, result: ExpectedResult, unfinished: dict[View, Array], dims: Dims
+) -> Iterator[tuple[str, Comparison]]:
+    """Reports the elements that a launch has changed, if they are wrong, and corrects them."""
+    plan = result.checker.plan
+    for view, before in unfinished.items():
+        (got, memory), expected = read_view(device, plan, view, dims), result.of_launch(view.name)
+        changed = got.view(f"u{got.itemsize}") != before.view(f"u{got.itemsize}")
+        if changed.any() and got.shape == expected.want.shape:
+            want = saturated(expected.want, got.dtype)
+            if (verdict := expected.judge(np.where(changed, got, want))).problem:
+                got[changed] = want[changed]
+                device.write(buffer_of(plan, view.buffer), memoryview(memory))
+                yield view.name, verdict
 
 
 def _judge_launch(

@@ -103,7 +103,7 @@ class Resources:
             self.dram_bytes / device.gigabytes_per_second * device.megahertz / 1e3,
         )
 
-    def time(self, target: Target) -> float:
+    def time(self, target: Target) -> Time:
         """The GPU's units work at once, but not in perfect step, so the busiest counts most."""
         device, cycles = target.device, hypot(*self.cycles(target))
         if self.cluster > 1:  # nothing overlaps with its two barriers and the exchange between them

@@ -32,6 +32,16 @@ def filter_of(form: Form) -> Filter | None:
     return Filter(*window, form.batch, form.n, weight, present, {})
 
 
+def pointwise_filter(form: Form) -> Filter | None:
+    """A 1x1 layer as a window of one tap, which only a pool after it makes worth while."""
+    if len(form.m) < 2:
+        return None
+    y, x = map(window_axis, form.m[-2:])
+    pixel = substitute(form.a, {axis.position: axis.coordinate.dim for axis in (y, x)})
+    window = (*form.batch, *form.m[:-2]), y, x, form.k, pixel
+    return Filter(*window, form.batch, form.n, form.b, form.present, {})
+
+
 def phased(window: Filter) -> Filter | None:
     """Makes groups of the phases of a transposed convolution's stride, where they miss some taps.
 

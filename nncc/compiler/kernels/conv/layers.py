@@ -20,7 +20,7 @@ from nncc.compiler.kernels.common.functors import Place, inlined
 from nncc.compiler.kernels.common.mma import is_narrow
 from nncc.compiler.kernels.common.product import Gemm, only_source, with_packed_weights
 from nncc.compiler.kernels.common.window import Window, window_of
-from nncc.compiler.kernels.conv.filter import Filter, filter_of
+from nncc.compiler.kernels.conv.filter import Filter, filter_of, pointwise_filter
 from nncc.compiler.kernels.conv.stored_input import shared_source, stored_place
 from nncc.compiler.kernels.reduce.family import as_map
 
@@ -63,11 +63,12 @@ def layers_ending_with(stage: Stage, context: Context) -> Iterator[Layers]:
         yield from filter(None, [_computing_its_input(layers, context)])
 
 
-def _convolution(stage: Stage, context: Context) -> Layers | None:
+def _convolution(stage: Stage, context: Context, pooled: bool = False) -> Layers | None:
     gemm = context.analysed(with_packed_weights, stage)
     if not gemm or not gemm.mma.kind or (gemm.form.batch and not gemm.form.n):
         return None
-    return Layers(gemm, found) if loads(gemm.form.b) and (found := filter_of(gemm.form)) else None
+    found = filter_of(gemm.form) or (pointwise_filter(gemm.form) if pooled else None)
+    return Layers(gemm, found) if found and loads(gemm.form.b) else None
 
 
 def _computing_its_input(layers: Layers, context: Context) -> Layers | None:
@@ -98,7 +99,7 @@ def _pooled(stage: Stage, context: Context) -> Layers | None:
     if load is None or term is not scalar.where(load.inside, load, identity("maximum", load.dtype)):
         return None
     writer, stored = only_source(load, stage.bodies, context), context.layouts[load.tensor].dtype
-    layers = writer and context.analysed(_convolution, writer)
+    layers = writer and context.analysed(_convolution, writer, True)
     if not layers or not (is_narrow(stored) or is_byte(stored)) or context.program.counts_of(stage):
         return None
     pool = _pool_over(layers, stage, largest, load, stored)

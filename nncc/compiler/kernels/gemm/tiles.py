@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import product
 from math import ceil, inf
@@ -12,7 +12,7 @@ from nncc.compiler.ir.algebra import high, symbols
 from nncc.compiler.ir.tensor import Load
 from nncc.compiler.kernels.common.copy import Copy, contiguous
 from nncc.compiler.kernels.common.cost import Counts, Resources, total
-from nncc.compiler.kernels.common.epilogue import Epilogue
+from nncc.compiler.kernels.common.epilogue import STORE, Epilogue
 from nncc.compiler.kernels.common.functors import vector_width
 from nncc.compiler.kernels.common.mma import Mma
 from nncc.compiler.kernels.common.product import Gemm
@@ -66,25 +66,30 @@ class Problem:
     a: Copy
     b: Copy
     epilogue: Epilogue
-    output_width: int = 8  # the widest vector that suits the output's addresses
+    output_width: int = 8  # of a vector, at most
 
 
 def problem_of(gemm: Gemm) -> Problem:
     form, key = gemm.form, gemm.key
     a, b = (gemm.copying(x, form.k, (*form.m, *form.n)) for x in (form.a, form.b))
     sizes = key.batch, key.m, key.n, key.k_vectors * gemm.mma.vector
-    return Problem(*sizes, gemm.atoms, a, b, gemm.storing(), _output_width(gemm))
+    return Problem(*sizes, gemm.atoms, a, b, *_output(gemm))
 
 
-def _output_width(gemm: Gemm) -> int:
-    """If a row is contiguous but not aligned, wider vectors would only spread a warp's stores."""
-    place, columns, layouts = gemm.place, gemm.form.n, gemm.context.layouts
-    if not isinstance(place, Load) or not columns:
-        return 8
-    last = columns[-1]
-    if last.extent % 4 != 0 or last in symbols(layouts.offset(place) - last.dim):
-        return 8
-    return 8 if (width := contiguous(place, columns, layouts, 4)) == 4 else width
+def _output(gemm: Gemm) -> tuple[Epilogue, int]:
+    """The epilogue, and the widest vector that suits the output's addresses."""
+    epilogue, place, columns, layouts = (
+        gemm.storing(),
+        gemm.place,
+        gemm.form.n,
+        gemm.context.layouts,
+    )
+    if not isinstance(place, Load) or not columns or columns[-1].extent % 4 != 0:
+        return epilogue, 8
+    if columns[-1] in symbols(layouts.offset(place) - columns[-1].dim):  # so each is stored alone
+        return replace(epilogue, instructions=epilogue.instructions + STORE), 8
+    # If a row is contiguous but not aligned, wider vectors would only spread a warp's stores.
+    return epilogue, 8 if (width := contiguous(place, columns, layouts, 4)) == 4 else width
 
 
 @lru_cache(maxsize=1024)
