@@ -16,7 +16,7 @@ from nncc.compiler.ir.scalar import Reduce, Value
 from nncc.compiler.ir.segments import segments_in
 from nncc.compiler.ir.tensor import Load, Tensor
 from nncc.compiler.kernels.common.candidate import Candidate, Context
-from nncc.compiler.kernels.common.cost import LAUNCH_TIME, Resources
+from nncc.compiler.kernels.common.cost import LAUNCH_TIME, Resources, together
 from nncc.compiler.kernels.common.launch import launch_of
 from nncc.compiler.kernels.common.mma import is_narrow, operand_type
 from nncc.compiler.kernels.common.tuning import bounds, method_choice, tuning_key
@@ -110,7 +110,8 @@ def _pieced(stage: Stage, context: Context) -> Iterator[Candidate]:
     for pieces in in_pieces(context.analysed(space_of, stage).formula):
         best = [first(search(Space(x, context.layouts), threads, time)) for x in pieces]
         if all(rows.span <= WARP for rows, _ in best):
-            cost = LAUNCH_TIME + sum(cost - LAUNCH_TIME for _, cost in best)
+            usages = [_usage(context, rows) for rows, _ in best]
+            cost = together(usages, context.target).time(context.target)
             build = partial(_side_by_side, stage, context, [rows for rows, _ in best])
             yield Candidate("in pieces", (stage,), cost, build)
 
