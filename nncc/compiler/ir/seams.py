@@ -10,7 +10,10 @@ MOST_PIECES = 8
 def pieces_along(body: Value, axis: Symbol) -> list[tuple[Dim, Dim]]:
     """The start and the length of each, or nothing if there is no seam. None is ever empty."""
     tests = (x for x in scalar.walk(body) if isinstance(x, Test) and axis in x.symbols)
-    places = (y for x in tests for m in x.margins for y in (axis.dim - m, axis.dim + m + 1))
+    # An axis may be the leading digit of what is tested: 80 a + b >= 6400 is a >= 80, for b < 80.
+    steps = ((m, dict(algebra.terms(m)).get((axis,), 1)) for x in tests for m in x.margins)
+    margins = (m // abs(step) for m, step in steps)
+    places = (y for m in margins for y in (axis.dim - m, axis.dim + m + 1))
     seams = dict.fromkeys(x for x in places if algebra.symbols(x) <= algebra.symbols(axis.top))
     starts: list[Dim] = [0]
     for seam in sorted(seams, key=high):

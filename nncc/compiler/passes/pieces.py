@@ -35,7 +35,7 @@ def cut_into_pieces(program: Program) -> Program:
 
 
 def _can_cut(stage: Stage, program: Program) -> bool:
-    if stage.call or stage.form or not any(pieces_along(*stage.bodies, x) for x in _axes(stage)):
+    if stage.call or stage.form or not any(pieces_along(stage.bodies[0], x) for x in _axes(stage)):
         return False
     if program.updated(stage) or program.guards.get(stage) or program.counts_of(stage):
         return False
@@ -130,7 +130,7 @@ class _Cutter:
         own = axes(region.shape)
         if region.loops or volume(own) != load.tensor.size or not load.symbols >= _moving(own):
             return None
-        formula = substitute(*layer.bodies, dict(zip(load.tensor.axes, load.index, strict=True)))
+        formula = substitute(layer.bodies[0], dict(zip(load.tensor.axes, load.index, strict=True)))
         stage = region.stage(self.whole, swap(region.body, load, formula), layer)
         if not layer.form:
             return stage if load.index == stage.targets[0].index else None

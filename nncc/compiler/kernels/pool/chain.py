@@ -132,7 +132,7 @@ def _chain_ending_with(stage: Stage, context: Context) -> Chain | None:
             stages.insert(0, other)
             pools.insert(0, pool)
             read_meanwhile.update(
-                x.tensor for x in loads(swap(*other.bodies, pool.largest, _given(pool)))
+                x.tensor for x in loads(swap(other.bodies[0], pool.largest, _given(pool)))
             )
         else:
             read_meanwhile.update(other.sources)
@@ -176,7 +176,7 @@ def _usage(chain: Chain, tile: Configuration, context: Context) -> Resources:
         registers=48,
     )
     epilogues = [
-        epilogue_of(swap(*x.stage.bodies, x.largest, _given(x)), x.stage.targets[0], layouts)
+        epilogue_of(swap(x.stage.bodies[0], x.largest, _given(x)), x.stage.targets[0], layouts)
         for x in chain.pools
     ]
     stores = (replace(x, l2_bytes=x.l2_bytes * waste) for x in epilogues)
