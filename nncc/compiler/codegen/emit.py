@@ -117,7 +117,7 @@ class _TemplateVariables:
             "counts": {names[x]: _count(x, names[x.counter]) for x in counts},
             "waits": any(x in program.counts for x in counts),  # a length is of the run before
             "functors": [*map(self.functor, launch.functors, accumulate([0, *flags]))],
-            "ends": [*map(self.signature.size, accumulate(launch.shares))],
+            "ends": [*map(self.signature.size, accumulate(launch.turns or launch.shares))],
             "call": launch.call and self.call(launch.call),
         }
 

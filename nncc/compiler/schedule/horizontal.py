@@ -2,6 +2,9 @@
 
 They do so if the cost model finds that launch cheaper than theirs. Their tiles are then chosen
 again, since what suits a layer that has the whole GPU may not suit one that has a part of it.
+
+Long layers share a launch only if they all read one large input. Their blocks then alternate, so
+that each part of that input is still in the L2 cache when the next layer wants it.
 """
 
 from __future__ import annotations
@@ -10,10 +13,10 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
-from math import ceil
+from math import ceil, gcd
 from typing import cast
 
-from nncc.compiler.ir.algebra import ceil_div, high
+from nncc.compiler.ir.algebra import Dim, ceil_div, high
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.launch import Launch
 from nncc.compiler.ir.program.selection import Selection, Variant
@@ -35,6 +38,7 @@ FEW_BLOCKS = 32  # even on a small GPU, so many take about as long as starting a
 SHORT = 16 * LAUNCH_TIME  # a longer launch has less to gain than the cost model's error
 # A layer keeps a few tiles for each block size: the best if it has all, half or a quarter of a GPU.
 KEPT, SHARERS = 2, (1, 2, 4)
+LONGEST_ROUND = 16  # of alternating blocks
 BEAM_WIDTH = 12  # the combinations of tiles that are kept as layers join
 
 Block = tuple[int, int]  # the threads of a block, and the blocks of a cluster
@@ -46,13 +50,12 @@ def fuse_horizontally(program: Program, target: Target) -> Program:
     waiting, fused = deque(x for x in program.selections if x not in deferred), []
     while waiting:
         group = planner.alone(first := waiting.popleft())
-        others = list(_independent(first, waiting, program)) if planner.can_share(first) else []
-        for other in filter(planner.can_share, others):
+        for other in list(_independent(first, waiting, program)):
             both = planner.cheapest([*group.members, other])
             if both and both.beats(group, planner.alone(other)):
                 group = both
                 waiting.remove(other)
-        fused.append(_sharing(group.selected(), target) if group.variants else first)
+        fused.append(planner.shared(group) if group.variants else first)
     return program.selecting([*fused, *(x for x in program.selections if x in deferred)])
 
 
@@ -91,9 +94,7 @@ class _Planner:
     target: Target
     _variants: dict[Selection, dict[Block, list[Variant]]] = field(default_factory=dict)
 
-    def can_share(self, x: Selection) -> bool:
-        if any(map(self.program.counts_of_outputs, x.stages)):
-            return False
+    def _is_short(self, x: Selection) -> bool:
         if not (launch := _shareable(x)):  # but another kernel for its stages may be
             return x.cost <= SHORT and bool(self.variants(x))
         blocks, processors = high(launch.blocks), self.target.processors
@@ -116,7 +117,10 @@ class _Planner:
         return _Group(members, variants, used.time(self.target), least)
 
     def cheapest(self, group: Sequence[Selection]) -> _Group | None:
-        if len({x.launches[0].when for x in group}) > 1:
+        if not all(map(self._is_short, group)) and not self._large_input(group):
+            return None
+        sized_by_data = any(self.program.counts_of_outputs(y) for x in group for y in x.stages)
+        if sized_by_data or len({x.launches[0].when for x in group}) > 1:
             return None
         if sum(len(x.launches[0].shares) or 1 for x in group) > MOST_FUNCTORS:
             return None
@@ -132,10 +136,14 @@ class _Planner:
             return None
         saved, times = self._bytes_read_again(group), dict[tuple[Variant, ...], Time]()
 
+        large = self._large_input(group) * (len(group) - 1)
+
         def time(variants: tuple[Variant, ...]) -> Time:
             if variants not in times:
                 usages = [cast(Resources, y) for x in variants for y in x.usages]
-                times[variants] = together(usages, self.target, saved).time(self.target)
+                alternates = large and _turns([x.blocks for x in usages], block[1])
+                used = together(usages, self.target, saved + (large if alternates else 0))
+                times[variants] = used.time(self.target)
             return times[variants]
 
         # Layers of one shape often do best with one tile, which no single step may lead to.
@@ -175,6 +183,25 @@ class _Planner:
         ranked = (sorted(variants, key=lambda x: time(x, n))[:KEPT] for n in SHARERS)
         return [*dict.fromkeys(x for best in ranked for x in best)]
 
+    def shared(self, group: _Group) -> Selection:
+        return _sharing(group.selected(), self.target, bool(self._large_input(group.members)))
+
+    def _large_input(self, group: Sequence[Selection]) -> int:
+        """The bytes that all these products read, and that are too many to stay in the L2 cache.
+
+        Their weights, which alternating blocks need all at once, must stay there.
+        """
+        if not all(x.stages[0].form for x in group):
+            return 0
+        sources, size = [{*x.stages[0].sources} for x in group], self.program.layouts.bytes
+        common = sum(
+            size(x)
+            for x in set.intersection(*sources)
+            if not x.steady and not stays_in_cache(size(x), self.target)
+        )
+        weights = sum(x.capacity for x in set.union(*sources) if x.steady) if common else 0
+        return common if stays_in_cache(2 * weights, self.target) else 0
+
     def _bytes_read_again(self, group: Sequence[Selection]) -> int:
         """Those of inputs that several layers read, and that the L2 cache holds meanwhile."""
         readers = Counter(y for x in group for y in {*x.stages[0].sources})
@@ -187,9 +214,10 @@ def _usages(launch: Launch) -> list[Resources]:
 
 
 def _shareable(x: Selection) -> Launch | None:
-    launch, *more = x.launches
-    is_modelled = all(functor.usage for functor in launch.functors)
-    return launch if launch.fuses_horizontally and is_modelled and not more else None
+    match x.launches:
+        case [launch] if launch.fuses_horizontally and all(y.usage for y in launch.functors):
+            return launch
+    return None
 
 
 def _takes_any_block(x: Selection) -> bool:
@@ -209,8 +237,16 @@ def _resized(usage: Resources, threads: int) -> Resources:
     return replace(usage, blocks=blocks, threads=threads, counts=counts)
 
 
-def _sharing(group: Sequence[Selection], target: Target) -> Selection:
-    """The longest blocks start first, so that short ones fill the gaps at the end."""
+def _turns(blocks: Sequence[Dim], cluster: int) -> tuple[int, ...]:
+    """The blocks of each layer in one round, if a short round repeats to give all of them."""
+    rounds = gcd(*map(high, blocks))
+    turns = tuple(high(x) // max(rounds, 1) for x in blocks)
+    is_exact = all(x * turns[0] == blocks[0] * n for x, n in zip(blocks, turns, strict=True))
+    return turns if is_exact and cluster == 1 and 0 < sum(turns) <= LONGEST_ROUND else ()
+
+
+def _sharing(group: Sequence[Selection], target: Target, alternating: bool) -> Selection:
+    """Unless they alternate, the longest blocks start first, and short ones fill the gaps."""
     launches = [x.launches[0] for x in group]
     like = next(filter(_has_fixed_block, launches), launches[0])
     ordered = sorted(launches, key=lambda x: -max(y.block_cycles for y in _usages(x)))
@@ -223,6 +259,7 @@ def _sharing(group: Sequence[Selection], target: Target) -> Selection:
     used = together([_resized(y, like.threads) for y in _usages(launch)], target)
     launch = replace(
         launch,
+        turns=_turns(blocks, launch.cluster) if alternating else (),
         nodes=tuple(dict.fromkeys(node for x in launches for node in x.nodes)),
         resident_blocks=max(launch.resident_blocks, used.resident_blocks(target)),
     )

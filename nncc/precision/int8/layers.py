@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -129,6 +129,8 @@ def layers_of(reference: Reference, reducible: Collection[str], feeds: Arrays) -
         weights, stored, order = values[node.input[1]], node.input[1], None
         if weights.ndim < 2 or weights.dtype not in (FLOAT16, FLOAT32):
             continue
+        if weights.size == max(weights.shape) and _is_softmax(node.input[0], producers):
+            continue  # An expectation fuses with its softmax, where rounding would only add work.
         if (source := producers.get(stored)) and source.op_type == "Transpose":
             order = tuple(attribute(source, "perm", range(weights.ndim)[::-1]))
             stored = source.input[0]  # so that a tied embedding stays one tensor
@@ -136,3 +138,10 @@ def layers_of(reference: Reference, reducible: Collection[str], feeds: Arrays) -
         layer = Layer(node, weights.astype(FLOAT32, copy=False), stored, order, shared)
         if weights.size > SHALLOW * weights.shape[layer.filter_axis] and np.isfinite(weights).all():
             yield layer
+
+
+def _is_softmax(name: str, producers: Mapping[str, NodeProto]) -> bool:
+    node = producers.get(name)
+    if node and node.op_type in ("Transpose", "Reshape"):
+        return _is_softmax(node.input[0], producers)
+    return node is not None and node.op_type == "Softmax"

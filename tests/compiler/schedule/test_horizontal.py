@@ -57,3 +57,31 @@ def test_six_heads_of_unlike_sizes_share_a_launch(tmp_path):
     model = graph_model(text, shapes, [f"{w}{n}" for n in range(3) for w in given], given)
     cases = ({x: normal(batch, *shape[1:]) for x, shape in shapes.items()} for batch in (1, 2))
     assert len(check(tmp_path, model, *cases, dims={"batch": "1..2"}, **ORIN).launches) == 1
+
+
+def siblings(shape, filters):
+    """The two 1x1 layers at the start of a CSP block."""
+    text = "t = Conv(x, stem)  a = Conv(t, u)  y = Relu(a)  z = Conv(t, v)"
+    shapes = {"stem": (64, shape[1]), "u": (32, 64), "v": (filters, 64)}
+    known = {x: weights(*size, 1, 1) for x, size in shapes.items()}
+    return graph_model(text, {"x": shape}, "yz", known)
+
+
+@pytest.mark.parametrize("batch", [1, "batch"])
+def test_long_siblings_alternate_their_blocks_and_read_their_input_once(batch):
+    dims = {"batch": "1..2"} if batch != 1 else {}
+    result = compiled(siblings((batch, 3, 160, 160), 32), dims=dims, **ORIN)
+    [(launch, planned)] = [
+        pair
+        for pair in zip(result.program.launches, result.plan.launches, strict=True)
+        if pair[0].turns
+    ]
+    assert launch.turns == (1, 1)
+    assert planned.bytes < 1.01 * (1 + len(dims)) * 160 * 160 * (2 * 64 + 4 * 32 + 4 * 32)
+
+
+def test_alternating_blocks_of_unlike_numbers_cover_both_layers(tmp_path):
+    model = siblings((1, 3, 96, 96), 96)
+    turns = [x.turns for x in compiled(model, **ORIN).program.launches if x.turns]
+    assert turns and max(turns[0]) > 1
+    check(tmp_path, model, {"x": normal(1, 3, 96, 96)}, **ORIN)

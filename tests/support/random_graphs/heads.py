@@ -60,6 +60,18 @@ def pooled_parts(draft, x, shape):
     return draft.share(layer(draft, pooled, 8), *parts, both)
 
 
+def side_by_side(draft, x, shape):
+    """Independent layers of unlike kinds and sizes, which may share a launch."""
+    pick, results = draft.rng.choice, []
+    for _ in range(pick([2, 3, 6])):
+        if draft.rng.random() < 0.25:
+            results.append(draft.pool(x, shape))
+        else:
+            results.append(layer(draft, x, pick([4, 16, 48, 80]), pick([1, 3]), pick([1, 2])))
+    draft.outputs.update(results)
+    return results[-1]
+
+
 def _has(*counts):
     def happened(plan):
         operators = (
@@ -73,6 +85,7 @@ def _has(*counts):
 
 
 FUSIONS = {
+    side_by_side: lambda plan: any(";" in x.tile for x in plan.launches),
     pyramid: lambda plan: any("vectors" in x.tile and x.kind == "pool" for x in plan.launches),
     decoded: _has(("Conv", 1), ("Split", 1), ("Sigmoid", 1)),
     pooled_parts: _has(("Conv", 1), ("Concat", 1), ("MaxPool", 1)),

@@ -114,6 +114,7 @@ class Launch:
     body: str = "templates"  # the file in templates/kernels/bodies that runs its functors
     fuses_horizontally: bool = False  # other layers may take further blocks of its grid
     shares: tuple[Dim, ...] = ()  # the blocks of each functor, if they divide the grid
+    turns: tuple[int, ...] = ()  # if the functors' blocks alternate, those of each in one round
     on_chip: Mapping[Tensor, int] = field(default_factory=dict)  # held in shared memory, and where
     scratch: Mapping[Tensor, Storage] = field(default_factory=dict)  # tensors that no stage has
     call: Kernel | None = None  # a hand-written kernel, in place of functors
