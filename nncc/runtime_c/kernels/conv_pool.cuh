@@ -38,7 +38,10 @@ NNCC_INLINE void conv_pool(const Op& op, int number) {
   const int first_vector = at.band * Vectors;
   const Block block{op, at.image, top, left, at.band};
   typename Block::Acc acc;
+  using Chain = Chained<Threads, Op, ImageRows<Down, Across>>;
+  Chain::prefetch_weights(op, number);
   block.convolve(acc);
+  Chain chain(op, {at, op.pool_height(), op.pool_width()});
 
   __syncthreads();  // the tile overwrites the pixels, or the partial sums
   NNCC_UNROLL for (int v = 0; v < Block::Acc::Columns / int(Width) && block.slice == 0; ++v) {
@@ -65,9 +68,12 @@ NNCC_INLINE void conv_pool(const Op& op, int number) {
     NNCC_UNROLL for (int n = 1; n < Y::Taps * X::Taps; ++n) largest = maximum_each(largest, tap(n));
     if (at.y + y < op.pool_height() && at.x + x < op.pool_width() &&
         Block::has_vector(first_vector + k)) {
-      op.finish_pool(at.image, at.y + y, at.x + x, first_vector + k, largest);
+      chain.keep(i / Vectors, k, [&] {
+        return op.finish_pool(at.image, at.y + y, at.x + x, first_vector + k, largest);
+      });
     }
   }
+  chain.finish();
 }
 
 }  // namespace NNCC_NAMESPACE

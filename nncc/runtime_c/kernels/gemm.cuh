@@ -14,8 +14,10 @@
 //   HasPrologue            whether A is computed as in prologue.cuh
 //   Recomputes, term(matrix, row, column, k)              as in recompute.cuh
 //   bias, residual, finish                                as in epilogue.cuh, at (matrix, row)
+//   Chain                  optional, as in chain.cuh
 #pragma once
 
+#include "../tile/chain.cuh"
 #include "../tile/epilogue.cuh"
 #include "../tile/mma.cuh"
 #include "../tile/pipeline.cuh"
@@ -83,6 +85,7 @@ NNCC_INLINE void gemm(const Op& op, int number) {
   using SplitK = SplitKScatter<Mma, WarpM, WarpN, larger(Width, 2), Warps, Tile::Blocks>;
   using Stages = Pipeline<Tile::Stages, SharedTile<typename Mma::A, M, K>,
                           SharedTile<typename Mma::B, N, K>, (Op::MostSteps > Tile::Stages)>;
+  using Chain = Chained<Threads, Op, MatrixRows<M>>;
   static_assert(Threads == Warps::Threads && WarpK % Mma::K == 0, "the warps take whole atoms");
   static_assert(larger(Stages::End, SplitK::Bytes) == Tile::SharedBytes,
                 "the planned shared memory is the pipeline stages, or the split-K partial sums");
@@ -116,6 +119,7 @@ NNCC_INLINE void gemm(const Op& op, int number) {
     const unsigned k = (first_step + Stages::Ahead) * K + unsigned(i) / N * CacheLine;
     prefetch(load_b(within<N>(first_n + unsigned(i) % N, op.N()), k / Piece));
   }
+  Chain::prefetch_weights(op, number);
   wait_for_previous_kernel();
   const RowsOfA<Op> rows{op, matrix, first_m};
   const auto copy_a = [&](int step) {  // the blocks that share rows keep their steps in turn
@@ -156,15 +160,20 @@ NNCC_INLINE void gemm(const Op& op, int number) {
   if (Op::Recomputes) recompute<Width>(acc, bias, slice == 0, op.steps() * WarpK, term);
 
   auto share = SplitK::run(acc, slice);
+  Chain chain(op, {matrix, first_m, op.M()});
   epilogue.run([&](int i, int v, const auto& residual) {
     const auto origin = SplitK::origin(slice, i);
     const int m = row(origin.i), n = column(origin.j / Width + v);
     if (origin.exists && exists<M>(m, op.M()) && exists<N>(n, op.N())) {
-      ColumnStatistic<Op>::retain(share, i, v, [&] {
-        return op.finish(matrix, m, unsigned(n) / Width, vector_of<Width>(share, i, v), residual);
-      });
+      const int vector = unsigned(n) / Width;
+      const auto finish = [&] {
+        return op.finish(matrix, m, vector, vector_of<Width>(share, i, v), residual);
+      };
+      const auto kept = [&] { return chain.keep(m - first_m, vector, finish); };
+      ColumnStatistic<Op>::retain(share, i, v, kept);
     }
   });
+  chain.finish();
   ColumnStatistic<Op>::template of_rows<SplitK>(op, share, matrix, first_m, first_n);
 }
 

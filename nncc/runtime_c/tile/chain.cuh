@@ -5,7 +5,7 @@
 // An `Op` that wants this has a finish() that returns its vector, and supplies:
 //
 //   Chain                      a ChainTile
-//   Next, Beside               each a ChainedLayer, though Beside may be Nothing
+//   Next, Beside               each a ChainedLayer with its Mma, though Beside may be Nothing
 //   weights(layer, strip, step, k)       the Source of a lane's share of 16 columns, as in conv.cuh
 //   bias, residual, finish     as in epilogue.cuh, after a layer. Beside's finish() returns its vector
 //   input(Beside, place, k)    the k-th vector of a row of its A
@@ -30,9 +30,8 @@ struct ChainTile {
 
 // A warp takes WarpM x WarpN outputs at a time, and loads weights so many steps `Ahead`. The
 // results of a layer beside the kernel's own start at the element `First` of the next layer's A.
-template <class Mma_, int K_, int N_, int WarpM_, int WarpN_, int Ahead_, int Width_, int First_>
+template <int K_, int N_, int WarpM_, int WarpN_, int Ahead_, int Width_, int First_>
 struct ChainedLayer {
-  using Mma = Mma_;
   static constexpr int K = K_, N = N_, WarpM = WarpM_, WarpN = WarpN_, Ahead = Ahead_;
   static constexpr int Width = Width_, First = First_;
 };

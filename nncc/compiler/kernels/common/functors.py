@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from nncc.base.dtypes import FLOAT32, DType, computed_as
 from nncc.compiler.ir import scalar
-from nncc.compiler.ir.algebra import Dim, Symbol, intern
+from nncc.compiler.ir.algebra import Dim, Symbol, divide, intern, only_atom, unflatten
 from nncc.compiler.ir.products import volume
 from nncc.compiler.ir.rewrite import spread, substitute
 from nncc.compiler.ir.scalar import ElementIndex, Operand, Value, Variable
@@ -68,3 +68,30 @@ def picked(choice: Dim, options: Sequence[Value]) -> Value:
 def inlined(body: Value, load: Load) -> Value:
     """The formula of a tensor, at the element that `load` reads."""
     return substitute(body, dict(zip(load.tensor.axes, load.index, strict=True)))
+
+
+def axes_at(whole: Value, other: Value) -> Place | None:
+    """Where `whole` walks a tensor with one axis for each of its own, those at `other`."""
+    if not isinstance(whole, Load) or not isinstance(other, Load):
+        return None
+    found = {}
+    for index, extent, wanted in zip(whole.index, whole.tensor.shape, other.index, strict=True):
+        axis = only_atom(index)
+        if isinstance(axis, Symbol) and axis.extent == extent and axis not in found:
+            found[axis] = wanted
+        elif extent != 1:
+            return None
+    return found
+
+
+def in_fragments(k: Dim, element: ElementIndex, warp_n: int, width: int) -> tuple[Dim, Dim, Dim]:
+    """Which weight is an element of a warp's k-th vector, for one step of the mma loop.
+
+    That is its column, which of the step's two vectors along K it is in, and its place there.
+    """
+    # A lane gets a word from each vector of the pair, for one column in each of two n8 tiles.
+    sixteen, holder, held, word = unflatten(k, (warp_n // 16, 4, 2, 4))
+    half, second, in_word = unflatten(element.dim, (2, 2, per_word := element.extent // 4))
+    # The lane `holder` of each four gets two accumulators of an n8 tile, and wants neighbours.
+    own, within = divide(4 * sixteen + 2 * half + held, width)
+    return (4 * own + holder) * width + within, second, word * per_word + in_word

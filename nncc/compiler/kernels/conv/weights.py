@@ -12,7 +12,7 @@ from nncc.compiler.ir.products import volume
 from nncc.compiler.ir.program.launch import Function
 from nncc.compiler.ir.rewrite import spread, substitute
 from nncc.compiler.ir.scalar import ElementIndex, Value
-from nncc.compiler.kernels.common.functors import elements, flat, parameter
+from nncc.compiler.kernels.common.functors import elements, flat, in_fragments, parameter
 from nncc.compiler.kernels.common.pack import table
 from nncc.compiler.kernels.common.tile import Tile
 from nncc.compiler.kernels.conv.filter import Filter
@@ -37,17 +37,12 @@ class Weights:
     @cached_property
     def packed(self) -> Value:
         window, problem, tile = self.window, self.problem, self.tile
-        (strip, step, k, element), per_word = self.axes, tile.mma.vector // 4
-
-        # A lane gets a word from each vector of the pair, for one column in each of two n8 tiles.
-        sixteen, holder, held, word = unflatten(k.dim, (tile.warp_n // 16, 4, 2, 4))
-        half, second, in_word = unflatten(element.dim, (2, 2, per_word))
+        strip, step, k, element = self.axes
+        column, second, within = in_fragments(k.dim, element, tile.warp_n, self.width)
+        column += strip.dim * tile.warp_n
         round_, pair, row = unflatten(step.dim, (0, problem.pairs, problem.y.taps))
         tap, vector = divide(2 * pair + second, problem.chunk)
-        channel = (round_ * problem.chunk + vector) * tile.mma.vector + word * per_word + in_word
-        # The lane `holder` of each four gets two accumulators of an n8 tile, and wants neighbours.
-        own, within = divide(4 * sixteen + 2 * half + held, self.width)
-        column = strip.dim * tile.warp_n + (4 * own + holder) * self.width + within
+        channel = (round_ * problem.chunk + vector) * tile.mma.vector + within
 
         place = {window.y.tap: row, window.x.tap: tap}
         place |= spread(window.channels, channel) | spread(window.n, column)

@@ -17,7 +17,7 @@ from nncc.compiler.ir.scalar import Apply, Test, Value
 from nncc.compiler.ir.tensor import Load
 from nncc.compiler.kernels.common.candidate import Context
 from nncc.compiler.kernels.common.formulas import terms
-from nncc.compiler.kernels.common.functors import inlined
+from nncc.compiler.kernels.common.functors import axes_at, inlined
 from nncc.compiler.kernels.common.planes import channelwise_window
 from nncc.compiler.kernels.common.product import Gemm, only_source, with_packed_weights
 from nncc.compiler.kernels.common.window import Window
@@ -117,7 +117,7 @@ def _projected(stage: Stage, context: Context) -> Chain | None:
         return None
     before = only_source(load, [load, gemm.epilogue], context)
     chain = before and context.analysed(depthwise, before)
-    axes = chain and _axes_at(load, chain.filter.place)
+    axes = chain and axes_at(load, chain.filter.place)
     if not chain or not axes or set(axes) != {*gemm.form.m, *gemm.form.k}:
         return None
     if not _keeps_apart(axes, gemm.form.m, gemm.form.k, chain.window):
@@ -135,7 +135,7 @@ def _expanded(chain: Chain, context: Context) -> Chain | None:
         case _:
             return None
     gemm = before and _with_weights(before, context)
-    axes = gemm and _axes_at(gemm.place, load)
+    axes = gemm and axes_at(gemm.place, load)
     if not gemm or not axes or gemm.form.batch or len(gemm.form.k) != 1:
         return None
     if not _keeps_apart(axes, gemm.form.m, gemm.form.n, chain.window):
@@ -147,20 +147,6 @@ def _keeps_apart(axes: Mapping[Symbol, Dim], pixels: Axes, channels: Axes, windo
     """Whether a 1x1 layer's pixels and channels are the window's pixels and channels."""
     moving = [algebra.symbols(*(axes[axis] for axis in some)) for some in (pixels, channels)]
     return moving[0].isdisjoint(window.channels) and moving[1] <= set(window.channels)
-
-
-def _axes_at(whole: Value, other: Value) -> dict[Symbol, Dim] | None:
-    """Where `whole` walks a tensor with one axis for each of its own, those at `other`."""
-    if not isinstance(whole, Load) or not isinstance(other, Load):
-        return None
-    found = {}
-    for index, extent, wanted in zip(whole.index, whole.tensor.shape, other.index, strict=True):
-        axis = algebra.only_atom(index)
-        if isinstance(axis, Symbol) and axis.extent == extent and axis not in found:
-            found[axis] = wanted
-        elif extent != 1:
-            return None
-    return found
 
 
 def _moved(gemm: Gemm, axes: Mapping[Symbol, Dim]) -> Gemm:
