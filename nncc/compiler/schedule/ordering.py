@@ -17,7 +17,9 @@ def in_running_order(selections: Sequence[Selection], program: Program) -> list[
     def add(selection: Selection) -> None:
         if selection not in seen:
             seen.add(selection)
-            awaited = {x for y in selection.stages for x in program.awaited(y) if place[x] < place[y]}
+            awaited = {
+                x for y in selection.stages for x in program.awaited(y) if place[x] < place[y]
+            }
             for stage in sorted(awaited, key=place.__getitem__):
                 add(owners[stage])
             ordered.append(selection)

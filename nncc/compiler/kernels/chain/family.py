@@ -82,7 +82,9 @@ def _problem(chain: Chain) -> Problem:
         part, other = chain.beside
         beside, stored = layer(other, part.first), layouts.bytes(other.target)
         moved = beside.epilogue.dram_bytes - stored
-        epilogue = replace(beside.epilogue, dram_bytes=moved, l2_bytes=moved / high(other.target.size))
+        epilogue = replace(
+            beside.epilogue, dram_bytes=moved, l2_bytes=moved / high(other.target.size)
+        )
         beside = replace(beside, epilogue=replace(epilogue, lines=gemm.mma.a.itemsize / 64))
         copies.append((other.copying(other.form.a, other.form.k, other.form.m), beside.vectors))
     unstored = layouts.bytes(own.load.tensor) * own.is_private

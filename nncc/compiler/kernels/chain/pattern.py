@@ -121,7 +121,9 @@ def _part(layer: Gemm, stage: Stage) -> Part | None:
     if not 0 <= first <= high(k.extent) - count or count == 0:
         return None
     channel = scalar.variable("channel", count)
-    if substitute(form.a, {k: channel.dim + first}) is not substitute(load, {k: channel.dim + first}):
+    if substitute(form.a, {k: channel.dim + first}) is not substitute(
+        load, {k: channel.dim + first}
+    ):
         return None
     index[axes[0]] = channel.dim
     own = Load(load.dtype, tuple(index), target)
