@@ -8,7 +8,7 @@ POOL = "MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 0, 0]>"
 
 
 def _layers(text, shape, outputs=(), **filters):
-    """Each filter `w` has a bias `w_bias`. Erf brings the channels last, as a layer before would."""
+    """Each filter `w` has a bias `w_bias`. Erf brings the channels last, as a layer would."""
     known = {name: weights(*sizes) for name, sizes in filters.items()}
     known |= {f"{name}_bias": normal(sizes[0], seed=1) for name, sizes in filters.items()}
     used = {name: array for name, array in known.items() if name in text}

@@ -9,7 +9,7 @@ from nncc.compiler.ir.program.selection import Selection
 
 
 def in_running_order(selections: Sequence[Selection], program: Program) -> list[Selection]:
-    """They come in the order of their last stages. One moves up if another needs an earlier stage."""
+    """Each runs where its last stage did, or earlier if another needs one of its other stages."""
     owners = {stage: x for x in selections for stage in x.stages}
     place = {stage: n for n, stage in enumerate(program.stages)}
     seen, ordered = set[Selection](), []

@@ -15,6 +15,7 @@ from nncc.compiler.kernels.common.cost import LAUNCH_TIME
 from nncc.compiler.kernels.common.target import Target
 from nncc.compiler.kernels.common.tuning import Tuning
 from nncc.compiler.schedule.candidates import Candidates, collect_candidates
+from nncc.compiler.schedule.ordering import in_running_order
 from nncc.compiler.schedule.prologues import could_be_prologue
 from nncc.compiler.schedule.statistics import with_statistics
 
@@ -40,7 +41,8 @@ def _select(
     groups = sorted((x for x in groups if savings[x] > 0), key=lambda x: place[x.stages[0]])
     chosen = alone | {stage: x for x in _best_disjoint(groups, savings) for stage in x.stages}
     ends = (stage for stage, x in chosen.items() if stage is taken.get(stage, x).stages[-1])
-    return program.selecting([taken.get(x) or chosen[x].select() for x in ends])
+    selections = [taken.get(x) or chosen[x].select() for x in ends]
+    return program.selecting(in_running_order(selections, program))
 
 
 def _can_fuse(group: Candidates, program: Program, place: Mapping[Stage, int]) -> bool:

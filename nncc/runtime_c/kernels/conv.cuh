@@ -13,12 +13,14 @@
 //   weights(image, strip, step, k)       the Source of a lane's share of 16 columns
 //   Recomputes, terms(), term(image, y, x, column, k)    as in recompute.cuh
 //   bias, residual, finish               as in epilogue.cuh, at (image, y, x)
+//   Chain                  optional, as in chain.cuh
 //
 // The main loop has no barrier and no index arithmetic: A is a view of the pixels, at a constant
 // offset for each tap. B was packed in the order of the fragments, with its columns permuted, and
 // goes straight to registers. A strip is the columns of one warp.
 #pragma once
 
+#include "../tile/chain.cuh"
 #include "../tile/copy.cuh"
 #include "../tile/epilogue.cuh"
 #include "../tile/mma.cuh"
@@ -207,13 +209,16 @@ NNCC_INLINE void conv(const Op& op, int number) {
   using Acc = typename Block::Acc;
   using Warps = typename Op::Warps;
   using Statistic = ColumnStatistic<Op>;
+  using Chain = Chained<Threads, Op, ImageRows<Tile::Height, Tile::Width>>;
   static_assert(Block::SharedBytes == Tile::SharedBytes,
                 "the planned shared memory is the pixels, or the split-K partial sums");
   const ImageTile at =
       image_tile<Tile::Height, Tile::Width>(number, Block::Bands, op.height(), op.width());
   const Block block{op, at.image, at.y, at.x, at.band};
   Acc acc;
+  Chain::prefetch_weights(op, number);
   block.convolve(acc);
+  Chain chain(op, {at, op.height(), op.width()});
 
   const int image = at.image, x = at.x + block.own_x();
   const auto y = [&](int i) { return at.y + block.own_y(i); };
@@ -225,11 +230,14 @@ NNCC_INLINE void conv(const Op& op, int number) {
       return has_row(i) ? op.residual(image, y(i), x, vector) : decltype(op.residual(0, 0, 0, 0)){};
     }).run([&, v](int i, int, const auto& residual) {
       if (!has_row(i)) return;
-      Statistic::retain(acc, i, v, [&] {
+      const int row = block.own_y(i) * Tile::Width + block.own_x();
+      const auto finish = [&] {
         return op.finish(image, y(i), x, vector, vector_of<Op::Width>(acc, i, v), residual);
-      });
+      };
+      Statistic::retain(acc, i, v, [&] { return chain.keep(row, vector, finish); });
     });
   }
+  chain.finish();
   const auto has_pixel = [&](int i) { return has_row(i) && exists<Tile::Width>(x, op.width()); };
   if (block.slice == 0) Statistic::publish(acc, Warps::m(), Warps::n() * Block::WarpN, has_pixel);
   Statistic::template of_image<Threads, Warps::M>(op, at, at.band * Tile::N, Op::N);

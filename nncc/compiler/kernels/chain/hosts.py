@@ -63,7 +63,7 @@ def _gemms(part: Part, context: Context) -> Iterator[Host]:
 
 
 def _convolutions(part: Part, context: Context) -> Iterator[Host]:
-    """A normalisation that they would compute needs launches before theirs, so it stays apart."""
+    """An input that they compute must need no launch before theirs, and have no other reader."""
     for layers in layers_ending_with(part.stage, context):
         gemm, pool, target = layers.gemm, layers.pool, context.target
         if pool:
@@ -71,7 +71,7 @@ def _convolutions(part: Part, context: Context) -> Iterator[Host]:
             in_rows = not gemm.form.batch and [channels] == [axis.dim for axis in gemm.form.n]
         else:
             in_rows = writes_rows(gemm, part)
-        if layers.statistics or not in_rows:
+        if layers.statistics or layers.stored is not None or not in_rows:
             continue
         tiles = []
         for found in (x for x in arrangements(layers) if x.window.n == gemm.form.n):

@@ -101,7 +101,7 @@ def _beside(part: Part, context: Context) -> Gemm | None:
 
 
 def _part(layer: Gemm, stage: Stage) -> Part | None:
-    """If the layer reads each element of the stage's result once, as it is, and in whole vectors."""
+    """If the layer reads each element of the stage's result once, as it is, in whole vectors."""
     program, form, [k] = layer.context.program, layer.form, layer.form.k
     if stage.call or len(stage.targets) > 1 or program.updated(stage):
         return None

@@ -98,7 +98,7 @@ class Shares:
             layer.epilogue.counts(self.m * layer.n, self.width),
         )
         missed = self.weight_bytes * (1 if self.weight_bytes <= L1_BYTES else (1 + down) / 2)
-        waits = turns * (ceil(layer.steps / self.ahead) - 1 + bool(layer.epilogue.residuals))
+        waits: float = turns * (ceil(layer.steps / self.ahead) - 1 + bool(layer.epilogue.residuals))
         # Warps with fewer turns than others wait for those.
         waits += STALL * work.instructions * (turns / shares - 1 / self.warps) / LOAD_LATENCY
         registers = REGISTERS + 8 * fragments + self.weight_registers + layer.epilogue.instructions
@@ -149,7 +149,7 @@ class ChainTile:
 def chain_tile(problem: Problem, rows: int, threads: int, offset: int, held: float) -> ChainTile:
     """Weights are loaded during the first layer's epilogue, beside `held` accumulators."""
     block = round_up(rows, 16), threads // 32, 32 if held > 32 else 64
-    beside = problem.beside and shares_of(problem.beside, *block)
+    beside = shares_of(problem.beside, *block) if problem.beside else None
     return ChainTile(problem, offset, shares_of(problem.next, *block), beside)
 
 

@@ -49,11 +49,11 @@ def candidates(stage: Stage, context: Context) -> Offers:
         for found in arrangements(layers):
             tiles = timed(problem := problem_of(found), context.target)
             tiles = [(tile, cost + first.cost) for tile, cost in tiles] if first else tiles
-            build, more = partial(_launches, found, problem), {"block": None} if first else {}
+            build, more = partial(convolving, found, problem), {"block": None} if first else {}
             yield from offers("conv", stages, method, key, tiles, build, apart=apart, **more)
 
 
-def _launches(convolution: Convolution, problem: Problem, tile: Tile) -> list[Launch]:
+def convolving(convolution: Convolution, problem: Problem, tile: Tile) -> list[Launch]:
     layers, window = convolution.layers, convolution.window
     gemm, pool, row = layers.gemm, layers.pool, layers.gemm.form.m[-1]
     element = elements(min(convolution.output_width, tile.warp_n // 4))
