@@ -2,6 +2,7 @@
 
 from nncc.compiler.kernels import custom
 from nncc.compiler.kernels.attention import family as attention
+from nncc.compiler.kernels.chain import family as chain
 from nncc.compiler.kernels.common.candidate import Family
 from nncc.compiler.kernels.conv import family as conv
 from nncc.compiler.kernels.depthwise import family as depthwise
@@ -23,6 +24,7 @@ FAMILIES = (
     Family(gemv.candidates),
     Family(conv.candidates),
     Family(winograd.candidates),
+    Family(chain.candidates),
     Family(depthwise.candidates),
     Family(pool.candidates),
     Family(reduce.candidates, segments.layout_preferences),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -15,20 +16,16 @@ from nncc.compiler.kernels.chain.hosts import Host, HostTile, hosts_of
 from nncc.compiler.kernels.chain.pattern import Chain, chains_ending_with
 from nncc.compiler.kernels.chain.tiles import ChainTile, Layer, Problem, chain_tile, usage
 from nncc.compiler.kernels.common.candidate import Candidate, Context, Offers
-from nncc.compiler.kernels.common.cost import Resources
+from nncc.compiler.kernels.common.cost import LAUNCH_TIME, Resources, Time
 from nncc.compiler.kernels.common.product import Gemm
 from nncc.compiler.kernels.common.tile import round_up
 from nncc.compiler.kernels.common.tuning import method_choice, tuning_key
-
-MOST_WEIGHTS = 1 << 17  # of a chained layer, all of which every block reads
 
 
 def candidates(stage: Stage, context: Context) -> Offers:
     target, known = context.target, {}
     for chain in chains_ending_with(stage, context):
         problem = _problem(chain)
-        if any(x.k * x.n > MOST_WEIGHTS for x in (problem.next, problem.beside) if x):
-            continue
         if chain.own.stage not in known:
             known[chain.own.stage] = [*hosts_of(chain.own, context)]
         for host in known[chain.own.stage]:
@@ -37,6 +34,7 @@ def candidates(stage: Stage, context: Context) -> Offers:
             key, name = _key(chain, host), f"{host.kind}_chain"
             method, apart = method_choice(key, name), method_choice(key, "apart")
             key = TuningKey(**vars(key), kernel=host.kind)
+            forgone = LAUNCH_TIME * _shared_launches(stages, context)
             for first in host.tiles:
                 # A pool still reads its own shared memory while it writes its results.
                 offset, held = first.usage.shared_bytes * bool(host.pool), first.tile.registers
@@ -46,8 +44,26 @@ def candidates(stage: Stage, context: Context) -> Offers:
                 used = usage(first.usage, tile, held, target)
                 build = partial(_launches, chain, stages, host, first, tile, used)
                 choices, block = (method, Choice(key, first.tile.configuration)), (used.threads, 1)
-                cost = used.time(target)
+                cost = Time(used.time(target) + forgone)
+                cost.usage = used
                 yield Candidate(name, stages, cost, build, choices, block=block, apart=apart)
+
+
+def _shared_launches(stages: Sequence[Stage], context: Context) -> int:
+    """How many of their launches horizontal fusion would have saved, had they stayed apart."""
+    peers = context.analysed(_peers, context.program.stages[0])
+    layers = [x for x in stages if x in peers]
+    return len(layers) - len({peers[x] for x in layers if peers[x].issubset(layers)})
+
+
+def _peers(_: Stage, context: Context) -> dict[Stage, frozenset[Stage]]:
+    """For each layer, those that are as many stages from the inputs. None needs another."""
+    depths, layers = dict[Stage, int](), defaultdict(list)
+    for stage in context.program.stages:
+        before = (depths.get(x, 0) for x in context.program.producers(stage))
+        depths[stage] = 1 + max(before, default=0)
+        layers[depths[stage]] += [stage] * bool(stage.form)
+    return {x: level for level in map(frozenset, layers.values()) for x in level}
 
 
 def _key(chain: Chain, host: Host) -> TuningKey:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from nncc.compiler.ir import algebra, scalar
 from nncc.compiler.ir.algebra import Dim, Symbol, high
+from nncc.compiler.ir.products import volume
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.rewrite import substitute
@@ -15,6 +16,8 @@ from nncc.compiler.ir.tensor import Load, Tensor, loads
 from nncc.compiler.kernels.common.candidate import Context
 from nncc.compiler.kernels.common.functors import Place, axes_at
 from nncc.compiler.kernels.common.product import Gemm, with_packed_weights
+
+MOST_WEIGHTS = 1 << 17  # of a chained layer, all of which every block reads
 
 
 @dataclass(frozen=True)
@@ -88,11 +91,13 @@ def writes_rows(gemm: Gemm, part: Part) -> bool:
 
 def _pointwise(stage: Stage, context: Context) -> Gemm | None:
     """The stage's GEMM, if tensor cores take its operands as they are stored."""
-    gemm = context.analysed(with_packed_weights, stage)
-    if not gemm or not gemm.mma.kind or gemm.mma.converts or not loads(gemm.form.b):
+    form = stage.form
+    if not form or not form.n or len(form.k) != 1 or form.batch or form.has_gaps:
         return None
-    form = gemm.form
-    return gemm if form.n and len(form.k) == 1 and not (form.batch or form.has_gaps) else None
+    if high(volume((*form.n, *form.k))) > MOST_WEIGHTS or not loads(form.b):
+        return None
+    gemm = context.analysed(with_packed_weights, stage)
+    return gemm if gemm and gemm.mma.kind and not gemm.mma.converts else None
 
 
 def _beside(part: Part, context: Context) -> Gemm | None:
