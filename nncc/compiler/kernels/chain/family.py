@@ -58,7 +58,7 @@ def _shared_launches(stages: Sequence[Stage], context: Context) -> int:
 
 def _peers(_: Stage, context: Context) -> dict[Stage, frozenset[Stage]]:
     """For each layer, those that are as many stages from the inputs. None needs another."""
-    depths, layers = dict[Stage, int](), defaultdict(list)
+    depths, layers = dict[Stage, int](), defaultdict[int, list[Stage]](list)
     for stage in context.program.stages:
         before = (depths.get(x, 0) for x in context.program.producers(stage))
         depths[stage] = 1 + max(before, default=0)
