@@ -8,7 +8,7 @@ from nncc.base.dtypes import FLOAT32, computed_as, is_float
 from nncc.compiler.codegen.syntax import literal, rounded_product
 from nncc.compiler.ir import scalar
 from nncc.compiler.ir.magnitudes import LARGEST_HALF
-from nncc.compiler.ir.scalar import Apply, Literal, Value
+from nncc.compiler.ir.scalar import Apply, Element, Literal, Value, Variable
 
 # These do not magnify an error in the last digit. A floor, a comparison or an exp could.
 # A quantiser's near-ties may fall either way in any case.
@@ -62,6 +62,8 @@ def _magnified(x: Value) -> tuple[Value, ...]:
 
 def _approximated(x: Value) -> Spelling | None:
     match _after_one(x), x:
+        case _, Apply(_, "add", (total, Apply(_, "multiply", (weight, y)))) if _is_position(weight):
+            return "fmaf({}, {}, {})", (weight, y, total)  # a tap of an interpolation
         case Apply(_, "erf" | "tanh" as name, operands), _:
             return f"one_plus_{name}({{}})", operands
         case _, Apply(_, "divide", (a, Literal() as b)) if 1e-30 < abs(b.number) < 1e30:
@@ -72,6 +74,12 @@ def _approximated(x: Value) -> Spelling | None:
                     return "approx_sigmoid({})", operands
             return "approx_divide({}, {})", (a, b)
     return None
+
+
+def _is_position(x: Value) -> bool:
+    """Whether it depends on indices, and on no data."""
+    data = (isinstance(y, Element | Variable) for y in scalar.walk(x))
+    return bool(x.symbols) and not any(data)
 
 
 def _after_one(x: Value) -> Value | None:

@@ -6,6 +6,8 @@ from support import assert_matches_onnxruntime, compiled, graph_model, needs_nvc
 from support.ptx.driver import assert_passes_on_ptx
 
 import nncc
+from nncc.compiler.ir.program.storage import main_load
+from nncc.compiler.kernels.common.copy import copy_of
 from nncc.tools.verify import verify
 
 ORIN = {"device": "orin-nano", "precision": "fp16"}
@@ -102,3 +104,26 @@ def test_a_reader_of_a_slice_is_charged_for_its_sectors(start, end, sectors):
     model = graph_model(text, INPUTS, ["y", "z"], weights)
     [pool] = (x for x in compiled(model, **ORIN).plan.launches if x.mma is None)
     assert pool.bytes == PIXELS * 32 * sectors + 4 * (end - start)
+
+
+def test_a_separable_block_interpolates_its_part_of_a_concat(tmp_path):
+    """The map is so small that a launch for the Resize would cost more than computing it twice."""
+    text = """s = Conv(x, w0)  skip = Relu(s)
+        t = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(skip, w1)  small = Relu(t)
+        large = Resize<mode = "linear">(small, , twice)  joined = Concat<axis = 1>(skip, large)
+        u = Conv<group = 80, pads = [1, 1, 1, 1]>(joined, w2)
+        v = Conv(u, w3)  last = Relu(v)  y = Conv<pads = [1, 1, 1, 1]>(last, w4)"""
+    layers = {"w0": (16, 8, 1), "w1": (64, 16, 3), "w2": (80, 1, 3), "w3": (128, 80, 1)}
+    plan = nncc.build(model_of(text, **layers, w4=(32, 128, 3)), tmp_path / "p", **ORIN).plan
+    [launch] = (x for x in plan.launches if any("Resize" in node for node in x.nodes))
+    assert launch.kind == "stack"
+    verify(tmp_path / "p", "cpu").raise_for_failure()
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_choice_of_source_costs_as_an_asynchronous_copy(size):
+    program = compiled(pyramid(size), **ORIN).program
+    [stage] = (x for x in program.stages if any("Resize" in str(node) for node in x.nodes))
+    channels = program.layouts.sorted(stage.form.k, main_load(stage.form.a))
+    copy = copy_of(stage.form.a, channels, stage.form.m, np.dtype(np.float16), program.layouts)
+    assert (copy.asynchronous, copy.piece, copy.choices) == (True, 16, 1)

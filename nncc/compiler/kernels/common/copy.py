@@ -11,11 +11,12 @@ from nncc.compiler.ir.algebra import high
 from nncc.compiler.ir.copies import copied
 from nncc.compiler.ir.products import Axes, reads_only_constants, volume
 from nncc.compiler.ir.program.storage import Layouts, main_load
+from nncc.compiler.ir.rewrite import substitute
 from nncc.compiler.ir.scalar import Value
 from nncc.compiler.ir.tensor import Load, loads
 from nncc.compiler.kernels.common.cost import Counts
 from nncc.compiler.kernels.common.formulas import arithmetic, bytes_read, rounding_cost, terms
-from nncc.compiler.kernels.common.functors import vector_width
+from nncc.compiler.kernels.common.functors import elements, in_vectors, vector_width
 from nncc.compiler.kernels.common.pack import stays_in_place
 
 ADDRESS, GUARD = 4, 6  # the instructions to address and make an access, and to test for padding
@@ -64,7 +65,7 @@ def copy_of(x: Value, along: Axes, others: Axes, dtype: DType, layouts: Layouts)
     same = (bool(last) and load.symbols.isdisjoint(last) for load in read)
     requests = [1 if n == vector or once else vector for n, once in zip(runs, same, strict=True)]
     instructions: float = ADDRESS + terms(x) * sum(map(mul, requests, accesses))
-    instructions += vector * (arithmetic(x, dtype, layouts) + rounding_cost(dtype))
+    instructions += vector * (arithmetic(x, dtype, layouts, last, vector) + rounding_cost(dtype))
     main = main_load(x)
     along_k = main is None or algebra.symbols(layouts.innermost(main)).isdisjoint(others)
     lines = terms(x) * sum(requests) / (1 if along_k else 4)
@@ -75,12 +76,14 @@ def copy_of(x: Value, along: Axes, others: Axes, dtype: DType, layouts: Layouts)
 
 def contiguous(load: Load, axes: Axes, layouts: Layouts, widest: int) -> int:
     """How many steps along the last of the axes lie side by side in memory, and aligned."""
-    if not axes or axes[-1] in load.inside.symbols:
+    if not axes:
         return 1
-    rest = layouts.offset(load) - axes[-1].dim
-    if axes[-1] in algebra.symbols(rest):
+    axis, rest = axes[-1], layouts.offset(load) - axes[-1].dim
+    if axis in algebra.symbols(rest):
         return 1
-    return vector_width(rest, vector_width(axes[-1].extent, widest))
+    element = elements(vector_width(rest, vector_width(axis.extent, widest)))
+    inside = substitute(load.inside, {axis: in_vectors("vector", axis.extent, element)})
+    return 1 if element in inside.symbols else element.high + 1  # an edge may cut through vectors
 
 
 def is_bare(x: Value) -> bool:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import starmap
 
 from nncc.base.dtypes import DType
 from nncc.compiler.ir import scalar
-from nncc.compiler.ir.algebra import high
+from nncc.compiler.ir.algebra import Symbol, high
 from nncc.compiler.ir.products import volume
 from nncc.compiler.ir.program.storage import Layouts
 from nncc.compiler.ir.quantised.levels import unclamped
@@ -70,15 +70,24 @@ def rounding_cost(result: DType) -> float:
     return 0.5 * (result.itemsize < 4) + is_narrow(result)
 
 
-def arithmetic(x: Value, result: DType, layouts: Layouts) -> float:
-    """The instructions for one element of `x`, without those that load it."""
+def arithmetic(
+    x: Value, result: DType, layouts: Layouts, along: Sequence[Symbol] = (), width: int = 1
+) -> float:
+    """The instructions for one element of `x`, without those that load it.
+
+    The elements of a vector `along` some axes share what does not depend on those.
+    """
     found = dict(costs(x if (level := unclamped(x)) is None else level, result))
     loops = frozenset(v for y in found if isinstance(y, Reduce) for v in y.variables)
 
     def repeated(y: Value, cost: float) -> float:
         widens = isinstance(y, Load) and not y.tensor.steady and is_narrow(layouts[y.tensor].dtype)
         repeats = volume(loops & (y.body if isinstance(y, Reduce) else y).symbols)
-        return (cost + widens) * high(repeats)
+        return (
+            (cost + widens)
+            * high(repeats)
+            / (width if along and y.symbols.isdisjoint(along) else 1)
+        )
 
     return sum(starmap(repeated, found.items()))
 

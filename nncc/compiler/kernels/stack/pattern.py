@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from nncc.compiler.ir import scalar
+from nncc.compiler.ir.program.parts import from_parts, parts_of
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.program.storage import main_load
 from nncc.compiler.ir.rewrite import substitute, swap
@@ -67,6 +68,10 @@ class Stack:
         return piece_of(self.input({}), self.layers[0].window.channels, self.context.layouts)
 
     def _inlined(self, x: Value) -> Value:
+        program = self.context.program
+        for load in loads(x):
+            if self.absorbed and self.absorbed.targets[0] in parts_of(load.tensor, program):
+                x = swap(x, load, from_parts(load, program))
         for load in loads(x):
             if self.absorbed and load.tensor in self.absorbed.targets:
                 x = swap(x, load, inlined(self.absorbed.bodies[0], load))
@@ -127,11 +132,15 @@ def _producers(layers: Sequence[Layer], context: Context) -> Iterator[Layer]:
 
 
 def _absorbing(stack: Stack) -> Iterator[Stack]:
-    load = main_load(stack.layers[0].window.pixel)
-    stage = load is not None and not load.children and _writer(load.tensor, stack.context)
+    """With the map that gives its input, or the largest part of that, as a Resize in a U-Net."""
+    load, program = main_load(stack.layers[0].window.pixel), stack.context.program
+    if load is None or load.children or stack.is_needed(load.tensor):
+        return
+    largest = max(parts_of(load.tensor, program), key=lambda x: x.capacity, default=load.tensor)
+    stage = _writer(largest, stack.context)
     if stage and not (stage.call or stage.form) and terms(stage.bodies[0]) == 1:
-        is_sized = not stack.context.program.counts_of(stage)
-        if is_sized and not stack.is_needed(stage.targets[0]):
+        is_private = largest is load.tensor or largest not in program.readers
+        if is_private and not program.counts_of(stage):
             yield replace(stack, absorbed=stage)
 
 

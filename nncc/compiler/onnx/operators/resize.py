@@ -95,6 +95,9 @@ class Filter:
         def taps(axis: Axis, i: Dim) -> list[Tap]:
             pixel, fraction = axis.locate(i, x.dtype)
             steps = range(1 - self.radius, 1 + self.radius)
+            if self.radius == 1 and not (axis.crop or self.exclude_outside):  # 0 <= fraction < 1
+                near, far = (algebra.clamp(pixel + step, 0, axis.size - 1) for step in steps)
+                return [(near, 1 - fraction), (far, fraction)]
             found = [self.tap(axis, pixel + step, fraction - step) for step in steps]
             total = sum(weight for _, weight in found) if self.exclude_outside else 1
             return [(index, weight / total) for index, weight in found]
