@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from benchmarks.incremental import ROOT
-from benchmarks.models import networks
+from benchmarks.models import networks, stacks
 from benchmarks.models.architectures import Architecture, decoder
 from benchmarks.models.decoders import STATES, llama, merged
 from benchmarks.models.detectors import pyramid_pools, yolo11_head
@@ -22,7 +22,6 @@ from benchmarks.models.quantised import (
     integer_products,
     with_qdq,
 )
-from benchmarks.models.stacks import first_layers, inverted_residuals
 
 
 @dataclass(frozen=True)
@@ -273,7 +272,9 @@ FAMILIES = [
     Recipe("winograd_f4", convolutions, "winograd<", BATCH | {"winograd": "f4"}),
     Recipe("inverted_residual", inverted_residual, "Project = Pointwise", BATCH | FP16, SEPARABLE),
     Recipe("expand_and_filter", halving, "Project = Absent", BATCH | FP16, SEPARABLE),
-    Recipe("stack", partial(first_layers, ("batch", 3, 45, 38)), "MaxPoolStep", BATCH | FP16),
+    Recipe(
+        "stack", partial(stacks.first_layers, ("batch", 3, 45, 38)), "MaxPoolStep", BATCH | FP16
+    ),
     Recipe("depthwise", halving, "depthwise<", BATCH, {"strip": 4, "width": 4}),
     Recipe("pool", partial(overlapping_pools, ("batch", 5, 19, 23)), "pool<", BATCH),
     Recipe("pool_chain", partial(pyramid_pools, ("batch", 3, 13, 11)), "pool_chain<", BATCH | FP16),
@@ -289,7 +290,11 @@ FAMILIES = [
     Recipe(
         "inverted_residual_bf16", inverted_residual, "Project = Pointwise", BATCH | BF16, SEPARABLE
     ),
-    Recipe("stack_bf16", partial(inverted_residuals, (1, 5, 10, 13)), " stack<", BF16),
+    Recipe("stack_grouped", partial(stacks.grouped, (1, 4, 9, 11)), "Outputs = 4,", FP16),
+    Recipe(
+        "stack_sliced", partial(stacks.squeezed, (2, 5, 7, 7)), "Slices = 4", FP16, {"n_blocks": 4}
+    ),
+    Recipe("stack_bf16", partial(stacks.inverted_residuals, (1, 5, 10, 13)), " stack<", BF16),
     Recipe("decoder_bf16", llama, r"Floats<bfloat16(.*\n)*.* attention<", BF16 | DECODER),
     Recipe("training_bf16", convolutions, "wgrad<", BATCH | BF16 | TRAIN),
     Recipe("integer_products", integer_products, "Int8<signed char, unsigned char>"),

@@ -108,6 +108,21 @@ def squeezed(shape):
     )
 
 
+def focused(shape):
+    """As in YOLOX, the first layer reads four slices of the image, joined along the channels."""
+    corners = {f"corner{n}": np.int64(divmod(n, 2)) for n in range(4)}
+    slices = "".join(f"p{n} = Slice(x, corner{n}, ends, axes, steps) " for n in range(4))
+    known = {"ends": np.int64(shape[2:]), "axes": np.int64([2, 3]), "steps": np.int64([2, 2])}
+    known |= {"w1": weights(16, 4 * shape[1], 3, 3), "w2": weights(16, 1, 3, 3)}
+    return graph_model(
+        f"{slices} a = Concat<axis = 1>(p0, p1, p2, p3) b = Conv<{SAME}>(a, w1) c = Relu(b) "
+        f"d = Conv<group = 16, strides = [2, 2], {SAME}>(c, w2) y = Softmax<axis = 3>(d)",
+        {"x": shape},
+        ["y"],
+        known | corners,
+    )
+
+
 def one_row(shape):
     """Two causal blocks of a network for sound, with more channels than a block has warps for."""
     return network(

@@ -67,18 +67,18 @@ struct StackBlock {
     copy_commit();
   }
 
-  // What is computed or converted is first gathered to 16 bytes.
+  // What is computed or converted is first gathered to 16 bytes. A thread takes `Together` vectors
+  // of a pixel. If that is all of them, the compiler knows each channel, and so its formula.
   template <class Step, class Input, int Piece>
   NNCC_INLINE static void fill(Input input, Vector<T, Piece>) {
     using To = typename Step::To;
-    constexpr unsigned Vectors = To::Vectors, Row = Step::Width * Vectors;
-    copy<Partition<Threads, 1>, Step::Height * Row, 1, /*InFlight=*/4>(
-        [](unsigned n, int) { return To::element(n / Row, n % Row / Vectors, n % Vectors * 8); },
-        [&](unsigned n, int) {
+    constexpr unsigned Together = Step::Together, Shares = To::Vectors / Together, Row = Step::Width * Shares;
+    const auto vector = [](unsigned n, int own) { return n % Shares * Together + own; };
+    copy<Partition<Threads, 1>, Step::Height * Row, Together, /*InFlight=*/larger(4, 2 * Together)>(
+        [&](unsigned n, int own) { return To::element(n / Row, n % Row / Shares, 8 * vector(n, own)); },
+        [&](unsigned n, int own) {
           Vector<Vector<T, Piece>, 8 / Piece> pieces;
-          NNCC_ELEMENTS(8 / Piece) {
-            pieces[e] = input(n / Row, n % Row / Vectors, n % Vectors * (8 / Piece) + e);
-          }
+          NNCC_ELEMENTS(8 / Piece) pieces[e] = input(n / Row, n % Row / Shares, vector(n, own) * 8 / Piece + e);
           return bitcast<Channels>(pieces);
         });
   }

@@ -31,7 +31,13 @@ from nncc.compiler.kernels.stack.layers import VECTOR, Layer
 from nncc.compiler.kernels.stack.pattern import Stack
 from nncc.compiler.kernels.stack.tiles import StackTile
 
+MOST_GATHERED = 32  # channels
 MOST_SLOTS = 16  # in which a block's threads meet for a statistic
+
+
+def gathers_pixels(stack: Stack) -> bool:
+    """Whether one thread loads all the channels of an input's pixel, which lie apart in memory."""
+    return stack.piece < VECTOR and high(volume(stack.layers[0].window.channels)) <= MOST_GATHERED
 
 
 class View(NamedTuple):
@@ -136,7 +142,11 @@ class Steps:
         channel = in_vectors("piece", VECTOR * self.tile.nodes[0].vectors, element)
         pixel = padded(self.stack.input(place), window.channels, channel)
         function = Function(pixel, element, self.stack.mma.a, copies=element.top != 0)
-        constants = self.extents(0, rows, columns) | {"Piece": self.stack.piece}
+        together = self.tile.nodes[0].vectors if gathers_pixels(self.stack) else 1
+        constants = self.extents(0, rows, columns) | {
+            "Piece": self.stack.piece,
+            "Together": together,
+        }
         views = {"To": self.view(0, rows.start, columns.start)}
         return Step("InputStep", views, constants, {"input": function})
 

@@ -133,11 +133,14 @@ def patches(
         height, width, pitch = len(rows[n].held), len(columns[n].held), node.vectors | 1
         odd, length, phases = 0, width * pitch, 1
         if readers and width > 1 and all(work.x.stride % 2 == 0 for _, work in readers):
-            odd, phases = _first_with(ceil(width / 2) * pitch, 1, BANKS // 2), 2
+            odd, phases = _first_with(ceil(width / 2) * pitch, [(1, BANKS // 2)]), 2
             length = odd + width // 2 * pitch
-        for m, work in readers[-1:]:  # its next row of strips goes on in the banks where one ends
-            onward = len(columns[m].computed) * work.x.stride // phases * pitch
-            length = _first_with(length, strips[m] * work.y.stride, onward)
+        # A next row of strips should go on in the banks where one ends: for loads, then for stores.
+        wanted = [
+            (strips[m] * work.y.stride, len(columns[m].computed) * work.x.stride // phases * pitch)
+            for m, work in reversed(readers)
+        ]
+        length = _first_with(length, [*wanted, (strips[n], len(columns[n].computed) * pitch)])
         patch = Patch(0, height, width, node.vectors, length, odd)
         # A patch goes to global memory while the next one is computed.
         live = (x for m, x in enumerate(found) if last_read.get(m, m) >= n or m == n - 1)
@@ -148,6 +151,9 @@ def patches(
     return found
 
 
-def _first_with(least: int, factor: int, bank: int) -> int:
-    """The first pitch whose multiple lies in that bank, or else the least."""
-    return next((n for n in range(least, least + BANKS) if (n * factor - bank) % BANKS == 0), least)
+def _first_with(least: int, wanted: Sequence[tuple[int, int]]) -> int:
+    """The first pitch whose multiples lie in the wanted banks, or else in the earliest of them."""
+    pitches: Sequence[int] = range(least, least + BANKS)
+    for factor, bank in wanted:
+        pitches = [n for n in pitches if (n * factor - bank) % BANKS == 0] or pitches
+    return pitches[0]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from itertools import product
-from math import ceil, gcd, hypot
+from math import ceil, gcd, hypot, inf
 from typing import NamedTuple
 
 from nncc.compiler.kernels.common import cost
@@ -24,6 +24,7 @@ SLICES, FEWEST_VECTORS = (1, 2, 4, 8), 4  # of the last layers' channels, and th
 REGISTERS, WEIGHT_REGISTERS, MOST_ACCUMULATORS, HELD_REGISTERS = 128, 64, 32, 76
 START, STEP, TASK, PLACE = 40, 16, 30, 18  # instructions: of a warp at first, and to find its work
 BARRIER = 150  # cycles in which a step's last stores and the next one's first loads are alone
+HOPELESS = 1.3  # times the time of the cheapest tile
 KEPT = 4  # the cheapest tiles with each number of warps, which `nncc tune` can measure
 
 
@@ -59,61 +60,84 @@ class StackTile(Tile):
         return dict(self.variant)["n_blocks"]
 
 
-@lru_cache(maxsize=256)
-def timed(
-    problem: Problem, mma: Mma, target: Target, bound: float
-) -> list[tuple[StackTile, float]]:
-    """The cheapest tiles that fit the target and take less than the bound, in microseconds."""
-    tiles = (x for count in SLICES for x in _tiles(problem, count, mma, target))
-    found = ((x, x.usage.time(target)) for x in tiles)
-    ranked = sorted((x for x in found if x[1] < bound), key=lambda x: x[1])
-    return [x for n in WARPS for x in [x for x in ranked if x[0].warps[0] == n][:KEPT]]
+Division = tuple[int, int, int, int]  # a tile's height and width, its slices, and its warps
 
 
-def _tiles(problem: Problem, slices: int, mma: Mma, target: Target) -> Iterator[StackTile]:
-    nodes, copies = problem.sliced(slices), problem.images * slices
-    if not nodes or ((last := nodes[-1]).is_sliced and last.vectors < FEWEST_VECTORS):
-        return
-    for height, width in _rectangles(copies, last.size, target.processors):
-        blocks = copies * ceil(last.size[0] / height) * ceil(last.size[1] / width)
-        # Each slice repeats the earlier layers, which pays only where pixels are too few to divide.
-        if slices > 1 and blocks > 2 * target.processors:
+class Search(NamedTuple):
+    """The cheapest tiles with their microseconds, and the divisions that were far from them."""
+
+    timed: Sequence[tuple[StackTile, float]] = ()
+    hopeless: frozenset[Division] = frozenset()
+
+
+@lru_cache(maxsize=1 << 11)
+def search(problem: Problem, mma: Mma, target: Target, hopeless: frozenset[Division]) -> Search:
+    """What was hopeless for the last layers of a stack is not tried for all of them."""
+    tried = [x for x in _divisions(problem, target.processors) if x not in hopeless]
+    reach = cache(partial(reaches, problem.nodes))
+    tiles = {x: _tile(problem, x, reach(0, x[0]), reach(1, x[1]), mma, target) for x in tried}
+    times = {x: tile.usage.time(target) for x, tile in tiles.items() if tile}
+    ranked = sorted(times, key=times.__getitem__)
+    kept = (x for n in WARPS for x in [x for x in ranked if x[3] == n][:KEPT])
+    most = HOPELESS * min(times.values(), default=0)
+    return Search(
+        [(tile, times[x]) for x in kept if (tile := tiles[x])],
+        hopeless.union(x for x in tried if times.get(x, inf) > most),
+    )
+
+
+def _divisions(problem: Problem, processors: int) -> Iterator[Division]:
+    """Each slice repeats the earlier layers, which pays only where pixels are too few to divide."""
+    last = problem.nodes[-1]
+    for slices in SLICES:
+        if slices > 1 and (last.vectors < slices * FEWEST_VECTORS or not problem.sliced(slices)):
             continue
-        rows, columns = reaches(nodes, 0, height), reaches(nodes, 1, width)
-        if not rows or not columns:
-            continue
-        spans = [*zip(nodes, rows, columns, strict=True)]
-        if (
-            max(16 * x.vectors * len(a.held) * len(b.held) for x, a, b in spans)
-            > target.shared_bytes
-        ):
-            continue
-        moving = total(*(_moving(problem, *span) for span in spans))
-        for warps in WARPS:
-            found = [_share(x.work, len(a.computed), len(b.computed), warps) for x, a, b in spans]
-            if len(shares := [x for x in found if x]) < len(found):
-                continue
-            held = patches(nodes, rows, columns, [x.strip for x in shares])
-            if (shared := max(x.end for x in held)) > target.shared_bytes:
-                continue
-            first = Counts(warps * START, registers=REGISTERS)
-            counts = total(first, moving, *(x.counts for x in shares))
-            moved = problem.dram_bytes + sum(
-                x.weight_bytes * slices**y.is_sliced for x, y in zip(shares, nodes, strict=True)
-            )
-            shape = height * width, last.channels, nodes[0].channels, (warps, 1, 1)
-            yield StackTile(
-                mma,
-                *shape,
-                width=width,
-                variant=(("n_blocks", slices),),
-                nodes=tuple(nodes),
-                rows=tuple(rows),
-                columns=tuple(columns),
-                shares=tuple(shares),
-                patches=tuple(held),
-                usage=Resources(blocks, 32 * warps, moved, counts, shared),
-            )
+        for height, width in _rectangles(problem.images * slices, last.size, processors):
+            if slices == 1 or _blocks(problem, height, width, slices) <= 2 * processors:
+                yield from ((height, width, slices, warps) for warps in WARPS)
+
+
+def _blocks(problem: Problem, height: int, width: int, slices: int) -> int:
+    rows, columns = problem.nodes[-1].size
+    return problem.images * slices * ceil(rows / height) * ceil(columns / width)
+
+
+def _tile(
+    problem: Problem,
+    division: Division,
+    rows: Sequence[Reach] | None,
+    columns: Sequence[Reach] | None,
+    mma: Mma,
+    target: Target,
+) -> StackTile | None:
+    """None unless it fits the target."""
+    height, width, slices, warps = division
+    if not rows or not columns or not (nodes := problem.sliced(slices)):
+        return None
+    spans = [*zip(nodes, rows, columns, strict=True)]
+    found = [_share(x.work, len(a.computed), len(b.computed), warps) for x, a, b in spans]
+    if len(shares := [x for x in found if x]) < len(found):
+        return None
+    held = patches(nodes, rows, columns, [x.strip for x in shares])
+    if (shared := max(x.end for x in held)) > target.shared_bytes:
+        return None
+    moving = (_moving(problem, *span) for span in spans)
+    counts = total(Counts(warps * START, registers=REGISTERS), *moving, *(x.counts for x in shares))
+    weights = (x.weight_bytes * slices**y.is_sliced for x, y in zip(shares, nodes, strict=True))
+    blocks, moved = _blocks(problem, height, width, slices), problem.dram_bytes + sum(weights)
+    shape = height * width, nodes[-1].channels, nodes[0].channels, (warps, 1, 1)
+    return StackTile(
+        mma,
+        *shape,
+        width=width,
+        variant=(("n_blocks", slices),),
+        nodes=tuple(nodes),
+        rows=tuple(rows),
+        columns=tuple(columns),
+        shares=tuple(shares),
+        patches=tuple(held),
+        usage=Resources(blocks, 32 * warps, moved, counts, shared),
+    )
 
 
 @lru_cache(maxsize=256)
@@ -154,7 +178,7 @@ def _share(work: Work | None, height: int, width: int, warps: int) -> Share | No
         turns, taps = height * width * work.written / 32, work.y.taps * work.x.taps
         waits = BARRIER / cost.LOAD_LATENCY
         return Share(1, 1, Counts(turns * (PLACE + 5 * taps), 0, 5 * turns * (taps + 1), waits))
-    best, least = None, float("inf")
+    best, least = None, inf
     for strip, n8, read, task, words in _tasks(work):
         if strip > height:
             continue
@@ -165,9 +189,13 @@ def _share(work: Work | None, height: int, width: int, warps: int) -> Share | No
         start = STEP + loads + n8 + (words if work.kind == "depthwise" else 0)
         instructions = tasks * task.instructions + parts * down * start
         busiest = rounds * (ceil(turns / down) * task.instructions + start)
-        # Eight lines that go on in the next row of the patch may meet in a bank.
-        meeting = 1 + (8 - gcd(width, 8)) / max(width, 8) / 4
-        wavefronts = tasks * task.wavefronts * meeting + parts * down * (4 * loads + n8)
+        # Eight lines that go on in the next row of strips share banks, unless a pitch parts them.
+        # The pitch of the source suits its loads if any can, and that of the result its reader.
+        stores = 2 * strip * n8 * (1 + work.has_residual)
+        is_parted = width % gcd(strip * work.y.stride, 8) == 0
+        wraps = min((8 - gcd(width, 8)) / width, 1) * (height > strip)
+        conflicts = wraps * (stores * 3 / 4 if is_parted else task.wavefronts)
+        wavefronts = tasks * (task.wavefronts + conflicts) + parts * down * (4 * loads + n8)
         cycles = hypot(cost.STALL * busiest, instructions / cost.INSTRUCTION_RATE, wavefronts)
         if cycles < least:
             size = parts * (16 * loads * (4 if work.kind == "depthwise" else 32) + 32 * n8)

@@ -35,7 +35,7 @@ def longest(monkeypatch):
             return [tuple(map(min, size, rectangle))]
 
         monkeypatch.setattr(tiles, "_rectangles", clipped)
-        monkeypatch.setattr(family, "timed", tiles.timed.__wrapped__)
+        monkeypatch.setattr(family, "search", tiles.search.__wrapped__)
         families = [x for x in FAMILIES if x.candidates is not family.candidates]
         families.append(Family(candidates))
         monkeypatch.setattr("nncc.compiler.schedule.candidates.FAMILIES", families)
@@ -57,6 +57,7 @@ def layers_of(plan):
         (stacks.pooled_blocks, (1, 3, 14, 18), (9, 9), [6]),
         (stacks.pooled_blocks, (1, 3, 15, 18), (3, 5), [2, 4]),  # the pool would not reach a row
         (stacks.grouped, (1, 4, 9, 11), (5, 7), [5]),
+        (stacks.focused, (1, 3, 26, 30), (4, 5), [2]),
         (stacks.one_row, (2, 12, 50), (1, 21), [5]),
     ],
 )
