@@ -24,7 +24,7 @@ SLICES, FEWEST_VECTORS = (1, 2, 4, 8), 4  # of the last layers' channels, and th
 REGISTERS, WEIGHT_REGISTERS, MOST_ACCUMULATORS, HELD_REGISTERS = 128, 64, 32, 76
 START, STEP, TASK, PLACE = 40, 16, 30, 18  # instructions: of a warp at first, and to find its work
 BARRIER = 150  # cycles in which a step's last stores and the next one's first loads are alone
-HOPELESS = 1.3  # times the time of the cheapest tile
+HOPELESS = 1.5  # times the time of the cheapest tile
 KEPT = 4  # the cheapest tiles with each number of warps, which `nncc tune` can measure
 
 
