@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from nncc.compiler.ir.node import Node
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.choices import Choice
 from nncc.compiler.ir.program.launch import Launch
@@ -75,7 +76,10 @@ def with_statistics(select: Select, program: Program, target: Target, tuning: Tu
         if table not in changes and applied not in taken:
             changes |= {table: (), applied: (whole,)}
             choices |= {whole: choices[table]} if table in choices else {}
-    second = select(_with_stages(first, changes), [*settled.values()])
+    if changes:
+        second = select(_with_stages(first, changes), [*settled.values()])
+    else:
+        second = first.selecting([settled.get(x.stages[-1], x) for x in first.selections])
     noted = (_noting(x, *(choices[s] for s in x.stages if s in choices)) for x in second.selections)
     return second.selecting([*noted])
 
@@ -85,10 +89,13 @@ def _split(stage: Stage) -> tuple[Stage, Stage] | None:
     if not (found := statistics_apart(stage)):
         return None
     table, formula = found
+    return replace(table, nodes=_reducing_nodes(stage)), replace(stage, bodies=(formula,))
+
+
+def _reducing_nodes(stage: Stage) -> tuple[Node, ...]:
+    """Its nodes up to the last that reduces."""
     ends = (n + 1 for n, node in enumerate(stage.nodes) if _REDUCES.search(node.operator))
-    return replace(table, nodes=stage.nodes[: max(ends, default=None)]), replace(
-        stage, bodies=(formula,)
-    )
+    return stage.nodes[: max(ends, default=None)]
 
 
 def _with_stages(program: Program, changes: Mapping[Stage, Sequence[Stage]]) -> Program:
@@ -115,9 +122,11 @@ def _fusion(statistic: Statistic, host: Selection, context: Context) -> Fusion |
     if not both or both.shared_bytes > context.target.shared_bytes:
         return None
     saving = cheapest(reader, context).cost + _time(launch, context) - _time(both, context)
+    # From the nodes, checks know that the statistic is of the launch's own values, and not theirs.
+    nodes = reader.nodes if keep is whole else _reducing_nodes(reader)
+    both = replace(both, nodes=tuple(dict.fromkeys(launch.nodes + nodes)))
     if keep is whole:
-        nodes = tuple(dict.fromkeys(launch.nodes + reader.nodes))
-        return Fusion(replace(both, nodes=nodes), replace(reader), None, saving)
+        return Fusion(both, replace(reader), None, saving)
     saving -= cheapest(partials.reader, context).cost
     return Fusion(both, partials.stage, partials.reader, saving)
 

@@ -169,10 +169,11 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
       const auto origin = SplitK::origin(Warps::k(), 2 * span);
       const unsigned m = Warps::m() * WarpM + origin.i * 8;
       const int n = Warps::n() * (N / Warps::N) + origin.j * 4;
-      NNCC_UNROLL for (int next = 0; next < Op::Statistic::Groups; ++next) {
+      constexpr int Groups = Op::Statistic::Groups;
+      NNCC_UNROLL_BY(Groups <= 4 ? Groups : 1) for (int next = 0; next < Groups; ++next) {
         const unsigned group = (first_m + m) / size + next;
         const int start = next * size - (first_m + m) % size;
-        if (!origin.exists || start >= int(Span) || group >= groups) continue;
+        if (!origin.exists || start >= int(Span) || group >= groups) break;
         publish_rows<Span / 8>(share, [&](int i) { return (i / 2 * Spans + span) * 2 + i % 2; },
                                m / Span + group - first_group, n,
                                [&](int i) { return own_row(i) - start < size; });

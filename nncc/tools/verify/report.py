@@ -47,6 +47,17 @@ class Report:
         name = self.failures[0].launch if self.failures else None
         return next((launch for launch in self.plan.all_launches if launch.name == name), None)
 
+    def suspects(self, launch: Launch) -> list[Launch]:
+        """The earlier launches of its run whose errors would first show in this one.
+
+        They leave it results that the model has no name for, such as partial sums.
+        """
+        launches, found = self.plan.launches, [launch]
+        for other in reversed(launches[: launches.index(launch)] if launch in launches else ()):
+            unchecked = set(other.writes).difference(view.buffer for view in other.results)
+            found += [other] * any(not unchecked.isdisjoint(x.arguments) for x in found)
+        return found[:0:-1]
+
     def worst(self) -> dict[str, Check]:
         """The worst check of each launch that has one, by name."""
         ranked = sorted(self.checks, key=lambda check: check.severity)
@@ -57,6 +68,11 @@ class Report:
             check, launch = self.failures[0], self.first_wrong_launch
             lines = [f'the first wrong launch is "{launch.name}"'] if launch else []
             lines += [_describe(c) for c in self.failures if c is check or c.stage == "weights"]
+            lines += [
+                f'or the cause is in "{x.name}", whose results only it shows: {", ".join(x.nodes)}'
+                for x in (self.suspects(launch) if launch else ())
+                if launch and not set(x.nodes).issubset(launch.nodes)
+            ]
             raise MismatchError(
                 "\n  ".join(lines), node=", ".join(launch.nodes) if launch else None
             )

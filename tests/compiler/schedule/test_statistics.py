@@ -18,6 +18,7 @@ import nncc
 from benchmarks.models.layers import weights
 from nncc.backends.session import Session
 from nncc.compiler.kernels.common.tuning import describes
+from nncc.errors import MismatchError
 from nncc.project.files import write_project
 from nncc.tools.verify import verify
 
@@ -204,3 +205,22 @@ def test_a_convolution_stores_the_normalised_input_that_a_residual_needs(layer, 
     write_project(built, tmp_path)
     with Session(tmp_path, "cpu", runs=1) as session:
         assert_close(session.run(inputs), onnxruntime_run(model, inputs), "fp16")
+
+
+def test_verify_allows_for_the_errors_of_the_values_that_a_block_reduced(tmp_path):
+    """It corrects the stored result of the layer, but cannot correct the partial results."""
+    text = f"a = Conv<{SAME}>(x, w) y = GlobalMaxPool(a) z = Conv(a, out)"
+    given = {"w": GIVEN["w"], "out": GIVEN["out"]}
+    model = graph_model(text, {"x": (1, 16, 60, 70)}, ["y", "z"], given)
+    plan = nncc.build(model, tmp_path / "p", **ORIN).plan
+    assert 'GlobalMaxPool "y"' in plan.launches[0].nodes
+    verify(tmp_path / "p", "cpu").raise_for_failure()
+
+
+def test_verify_names_a_wrong_layer_whose_result_is_not_stored(tmp_path):
+    model = model_of(f"a = Conv<{SAME}>(x, w) y = GlobalMaxPool(a)", (1, 16, 60, 70))
+    nncc.build(model, project := tmp_path / "p", **ORIN)
+    code = (kernels := project / "src/kernels.cuh").read_text()
+    kernels.write_text(code.replace("= acc[e];", "= 2 * acc[e];"))
+    with pytest.raises(MismatchError, match=r'the cause is in "a".*Conv "a"'):
+        verify(project, "cpu").raise_for_failure()
