@@ -16,7 +16,7 @@ def normalised_layers() -> onnx.ModelProto:
         "b = Conv<pads = [1, 1, 1, 1]>(n, v) r = Relu(b) c = Conv<pads = [1, 1, 1, 1]>(r, v) "
         "s = Add(c, n) t = ConvTranspose<strides = [2, 2]>(s, w) e = Slice(t, starts, ends, sides) "
         "m = InstanceNormalization(e, shift, shift) y = Conv(m, out)",
-        {"x": (1, 8, 23, 29)},
+        {"x": ("batch", 8, 15, 21)},
         initializers=given | {"sides": [2, 3]},
     )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from math import inf
@@ -103,15 +103,19 @@ class Candidates:
         return {key: tuple(ranked) for key, ranked in found.items() if len(ranked) > 1}
 
 
-def collect_candidates(context: Context) -> list[Candidates]:
-    """Those for each stage alone, and for each group of stages that a family can fuse."""
+def collect_candidates(context: Context, taken: Set[Stage] = frozenset()) -> list[Candidates]:
+    """Those for each stage alone, and for each group of stages that a family can fuse.
+
+    The stages that are `taken` have been selected already.
+    """
     found: dict[tuple[Stage, ...], Candidates] = {}
-    for stage in context.program.stages:
+    for stage in (x for x in context.program.stages if x not in taken):
         offers = [*_offers(stage, context)]
         declined = [offer.reason for offer in offers if isinstance(offer, Declined)]
         groups: dict[tuple[Stage, ...], list[Candidate]] = {(stage,): []}
         for offer in (offer for offer in offers if isinstance(offer, Candidate)):
-            groups.setdefault(offer.stages, []).append(offer)
+            if taken.isdisjoint(offer.stages):
+                groups.setdefault(offer.stages, []).append(offer)
         guard = context.program.guards.get(stage, ())
         for stages, offered in groups.items():
             if choice := next((x.apart for x in offered if x.apart), None):

@@ -31,16 +31,15 @@ def _select(
     target: Target, tuning: Tuning, program: Program, settled: Sequence[Selection]
 ) -> Program:
     """The stages of the `settled` selections keep those."""
-    found = collect_candidates(Context(program, target, tuning))
+    taken = {stage: x for x in settled for stage in x.stages}
+    found = collect_candidates(Context(program, target, tuning), taken.keys())
     alone = {x.stages[0]: x for x in found if len(x.stages) == 1}
     place = {stage: n for n, stage in enumerate(program.stages)}
     groups = [x for x in found if len(x.stages) > 1 and _can_fuse(x, program, place)]
-    taken = {stage: x for x in settled for stage in x.stages}
-    groups = [x for x in groups if taken.keys().isdisjoint(x.stages)]
     savings = _savings(groups, alone, program)
     groups = sorted((x for x in groups if savings[x] > 0), key=lambda x: place[x.stages[0]])
     chosen = alone | {stage: x for x in _best_disjoint(groups, savings) for stage in x.stages}
-    ends = (stage for stage, x in chosen.items() if stage is taken.get(stage, x).stages[-1])
+    ends = (x for x in program.stages if x is (taken.get(x) or chosen[x]).stages[-1])
     selections = [taken.get(x) or chosen[x].select() for x in ends]
     return program.selecting(in_running_order(selections, program))
 
@@ -87,7 +86,7 @@ def _prologues(alone: Mapping[Stage, Candidates], program: Program) -> dict[Stag
     found: dict[Stage, set[Stage]] = defaultdict(set)
     for stage in (x for x in alone if could_be_prologue(x, program)):
         readers = program.readers.get(stage.targets[0], ())
-        if all(alone[reader].best().takes_prologue for reader in readers):
+        if all(x in alone and alone[x].best().takes_prologue for x in readers):
             for reader in readers:
                 found[reader].add(stage)
     return found
