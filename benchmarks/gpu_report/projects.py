@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from benchmarks.incremental import ROOT
-from benchmarks.models import networks, stacks
+from benchmarks.models import chains, networks, stacks
 from benchmarks.models.architectures import Architecture, decoder
 from benchmarks.models.decoders import STATES, llama, merged
 from benchmarks.models.detectors import pyramid_pools, yolo11_head
@@ -268,6 +268,10 @@ FAMILIES = [
     Recipe("cluster_split", partial(product, 37, 44), r"__cluster_dims__\(8", FP16, {"split_k": 8}),
     Recipe("cluster_of_4", partial(product, 37, 44), r"__cluster_dims__\(4", FP16, {"split_k": 4}),
     Recipe("prologue", encoder_layer, "HasPrologue = true", FP16),
+    Recipe("chain_fire", partial(chains.fire, "batch"), "struct Beside", BATCH | FP16),
+    Recipe("chain_mlp", chains.perceptron, "struct Next", FP16),
+    Recipe("chain_int8", lambda: with_qdq(chains.partial_stage()), "struct Next", INT8),
+    Recipe("chain_pool_bf16", chains.stem, "struct Next", BF16),
     Recipe("winograd_f2", convolutions, "winograd<", BATCH | FP16 | {"winograd": "f2"}),
     Recipe("winograd_f4", convolutions, "winograd<", BATCH | {"winograd": "f4"}),
     Recipe("inverted_residual", inverted_residual, "Project = Pointwise", BATCH | FP16, SEPARABLE),
