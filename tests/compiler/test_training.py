@@ -27,11 +27,14 @@ def normalised():
     ("model", "options", "kinds"),
     [
         (mutants.classifier, {"precision": "fp16"}, {"conv", "separable"}),
+        (mutants.classifier, {"precision": "fp16"}, {"stack"}),
         (mutants.transformer, {"precision": "fp16"}, {"attention", "gemm"}),
         (normalised, {"winograd": "f4"}, {"winograd_gemm"}),
     ],
 )
-def test_a_run_after_a_step_uses_the_new_weights(tmp_path, model, options, kinds):
+def test_a_run_after_a_step_uses_the_new_weights(tmp_path, monkeypatch, model, options, kinds):
+    if "stack" not in kinds:
+        monkeypatch.setattr("nncc.compiler.kernels.stack.family.stacks", lambda *_: ())
     model = model()
     given = {"train": ["*"], "losses": {"y": 1}, "device": "orin-nano"} | options
     with training_project(tmp_path, model, **given) as net:

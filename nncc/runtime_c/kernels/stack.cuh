@@ -91,7 +91,9 @@ struct StackBlock {
     constexpr unsigned Sides = Whole::Width - Step::Width, Vectors = To::Vectors;
     constexpr int InRows = (Whole::Height - Step::Height) * Whole::Width;
     constexpr int All = (InRows + Step::Height * Sides) * Vectors;
-    for (int n = threadIdx.x; n < All; n += Threads) {
+    NNCC_UNROLL_BY(2) for (int first = 0; first < All; first += Threads) {
+      const unsigned n = first + threadIdx.x;
+      if (!exists<Threads>(n, All)) break;
       const bool is_row = int(n / Vectors) < InRows;
       const unsigned pixel = n / Vectors - (is_row ? 0 : InRows);
       int y = is_row ? pixel / Whole::Width : To::Top + pixel / larger(Sides, 1);

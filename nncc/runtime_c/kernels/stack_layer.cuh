@@ -118,7 +118,7 @@ struct StackLayer {
   NNCC_INLINE static unsigned first_vector(unsigned part) {
     return Read == Step::From::Vectors ? 0 : first_input(part * Step::WarpN) / 8;
   }
-  NNCC_INLINE static int pair_of(int part, int n8) { return own_vector(part * N8 + n8); }
+  NNCC_INLINE static int pair_of(int part, int n8) { return int(own_vector(part * N8)) + 4 * n8; }
 
   // Of a diagonal matrix, only the four words that are not zero are stored.
   NNCC_INLINE Weights weights_of(int part) const {

@@ -32,7 +32,7 @@ from nncc.compiler.kernels.stack.pattern import Stack
 from nncc.compiler.kernels.stack.tiles import StackTile
 
 MOST_GATHERED = 32  # channels
-MOST_SLOTS = 16  # in which a block's threads meet for a statistic
+MOST_SLOTS = 32  # in which a block's threads meet for a statistic
 
 
 def gathers_pixels(stack: Stack) -> bool:

@@ -22,7 +22,8 @@ STRIPS, N8_TILES, WARPS = (1, 2, 3, 4, 5, 6), (1, 2, 3, 4), (8, 16)
 SLICES, FEWEST_VECTORS = (1, 2, 4, 8), 4  # of the last layers' channels, and the vectors in one
 # Of a thread: all its registers, the most for weights and for sums, and for both in two steps.
 REGISTERS, WEIGHT_REGISTERS, MOST_ACCUMULATORS, HELD_REGISTERS = 128, 64, 32, 76
-START, STEP, TASK, PLACE = 40, 16, 30, 18  # instructions: of a warp at first, and to find its work
+START, STEP = 50, 16  # instructions of every warp: at first, and in each step
+PART, TASK, PLACE = 20, 36, 20  # and those to find its weights, 16 strips, or a thread's vector
 BARRIER = 150  # cycles in which a step's last stores and the next one's first loads are alone
 HOPELESS = 1.5  # times the time of the cheapest tile
 KEPT = 4  # the cheapest tiles with each number of warps, which `nncc tune` can measure
@@ -122,7 +123,8 @@ def _tile(
     if (shared := max(x.end for x in held)) > target.shared_bytes:
         return None
     moving = (_moving(problem, *span) for span in spans)
-    counts = total(Counts(warps * START, registers=REGISTERS), *moving, *(x.counts for x in shares))
+    fixed = Counts(warps * (START + STEP * len(nodes)), registers=REGISTERS)
+    counts = total(fixed, *moving, *(x.counts for x in shares))
     weights = (x.weight_bytes * slices**y.is_sliced for x, y in zip(shares, nodes, strict=True))
     blocks, moved = _blocks(problem, height, width, slices), problem.dram_bytes + sum(weights)
     shape = height * width, nodes[-1].channels, nodes[0].channels, (warps, 1, 1)
@@ -162,7 +164,8 @@ def _moving(problem: Problem, node: Node, rows: Reach, columns: Reach) -> Counts
     own = Counts(zeros * PLACE / 32, wavefronts=zeros / 6)
     if node.work is None:
         waits = 1 if problem.input.asynchronous else ceil(vectors / 2048) + 0.5
-        return total(own, problem.input.counts(vectors, 6), Counts(dependent_loads=waits))
+        indexing = 8 if problem.input.asynchronous else PLACE + 8
+        return total(own, problem.input.counts(vectors, indexing), Counts(dependent_loads=waits))
     if not node.piece:
         return own
     stored = len(rows.stored) * len(columns.stored) * min(node.channels, 8 * node.vectors)
@@ -186,7 +189,7 @@ def _share(work: Work | None, height: int, width: int, warps: int) -> Share | No
         across = min(parts, warps)
         down, rounds = min(warps // across, turns), ceil(parts / across)
         tasks, loads = parts * turns, ceil(words / 4)
-        start = STEP + loads + n8 + (words if work.kind == "depthwise" else 0)
+        start = PART + loads + n8 + (words if work.kind == "depthwise" else 0)
         instructions = tasks * task.instructions + parts * down * start
         busiest = rounds * (ceil(turns / down) * task.instructions + start)
         # Eight lines that go on in the next row of strips share banks, unless a pitch parts them.
@@ -224,7 +227,7 @@ def _tasks(work: Work) -> list[tuple[int, int, int, Counts, int]]:
         loads = len(lines) * ceil(row / 2)
         mmas = tiles * y.taps * (terms if is_depthwise and n8 > 1 else ceil(terms / 2))
         each = (
-            4 * work.epilogue + 4 + 2 * (is_depthwise + work.has_residual) + 8 * work.global_loads
+            4 * work.epilogue + 5 + 2 * (is_depthwise + work.has_residual) + 8 * work.global_loads
         )
         wavefronts = 4 * loads + tiles * (2 + 2 * work.has_residual + 16 * work.global_loads)
         instructions = TASK + loads + mmas + 4 * strip + tiles * each
