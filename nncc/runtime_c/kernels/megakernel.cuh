@@ -6,19 +6,20 @@
 
 namespace NNCC_NAMESPACE {
 
-// Starts to copy a tensor that the stages only read.
+// Starts to copy a tensor that the stages only read. `Threads` neighbouring threads call it.
 template <int Threads, int Bytes, class T>
-NNCC_INLINE const T* copy_tensor(int offset, const T* tensor) {
-  constexpr int Count = Bytes / sizeof(T), Width = 16 / sizeof(T), Whole = Count - Count % Width;
-  T* const copy = at_shared<T>(offset);
-  NNCC_UNROLL for (int first = 0; first < Whole; first += Width * Threads) {
-    const int at = first + Width * threadIdx.x;
-    if (at < Whole) copy_async(copy + at, tensor + at, true);
+NNCC_INLINE void copy_tensor(int offset, const T* tensor) {
+  constexpr int Vectors = Bytes / 16 * 16, Words = Bytes / 4 * 4;  // the bytes that those cover
+  const int thread = threadIdx.x % Threads;
+  const char* const from = reinterpret_cast<const char*>(tensor);
+  char* const to = at_shared<char>(offset);
+  NNCC_UNROLL for (int first = 0; first < Vectors; first += 16 * Threads) {
+    const int at = first + 16 * thread;
+    if (at < Vectors) copy_async(to + at, from + at, true);
   }
-  // The odd elements fall to threads of their own, which differ from one tensor to the next.
-  const int odd = Whole + (threadIdx.x + 2 * offset) % Threads;
-  if (Whole < Count && odd < Count) copy[odd] = tensor[odd];
-  return copy;
+  const int word = Vectors + 4 * thread, byte = Words + thread;
+  if (Vectors < Words && word < Words) copy_async<4>(to + word, from + word, true);
+  if (Words < Bytes && byte < Bytes) to[byte] = from[byte];
 }
 
 // A tensor that one stage hands to another. Each block reads its own copy in shared

@@ -100,13 +100,16 @@ struct ThreadGroup {
   }
 };
 
-// One block's worth of the op's threads: those from `first` on, short of `end`.
-template <int Threads, class Op, class... Place>
+// One block's worth of the op's threads: those from `first` on, short of `end`. They begin in the
+// block's `FirstWarp`, and wrap around.
+template <int Threads, int FirstWarp = 0, class Op, class... Place>
 NNCC_INLINE void run_rows(const Op& op, int first, int end, Place... place) {
   using Group = typename Op::Group;
   static_assert(Threads % Group::Threads == 0, "a block holds whole groups");
+  static_assert(FirstWarp == 0 || Group::Warps == 1, "a group of warps stays in its place");
+  const int own = FirstWarp ? (threadIdx.x + Threads - 32 * FirstWarp) % Threads : threadIdx.x;
   // An idle thread leaves only with all those that would wait for it.
-  const int thread = first + threadIdx.x, row = Group::row_of(thread);
+  const int thread = first + own, row = Group::row_of(thread);
   if ((Group::Size == 1 ? thread : Group::Warps == 1 ? thread & ~31 : first) >= end) return;
   const bool active = Group::Size == 1 || (thread < end && row < op.rows());
   op(place..., active ? row : 0, Group{Group::rank_of(threadIdx.x), active});
@@ -121,14 +124,16 @@ NNCC_INLINE void reduce(const Op& op, int block) {
 }
 
 // All the rows, by `Blocks` blocks: one step of a launch that has several.
-template <int Threads, int Blocks, class Op, class... Place>
+template <int Threads, int Blocks, int FirstWarp = 0, class Op, class... Place>
 NNCC_INLINE void all_rows(const Op& op, int block, Place... place) {
   // Whole warps and groups, divided evenly, so that a short step still uses every block.
   constexpr int Unit = 32 * Op::Group::Warps;
   const int threads = Op::Group::threads_for(op.rows());
   const int each = ceil_div(threads, Blocks * Unit) * Unit;
   const int end = minimum(threads, (block + 1) * each);
-  for (int n = 0; n < each; n += Threads) run_rows<Threads>(op, block * each + n, end, place...);
+  for (int n = 0; n < each; n += Threads) {
+    run_rows<Threads, FirstWarp>(op, block * each + n, end, place...);
+  }
 }
 
 }  // namespace NNCC_NAMESPACE

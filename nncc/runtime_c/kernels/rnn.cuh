@@ -111,6 +111,18 @@ NNCC_INLINE void rnn(const Op& op, int block) {
   const int unit = minimum(own / Op::GroupSize, Op::Units - 1);
   const bool leads = own == unit * Op::GroupSize, stores = leads && chain == block * Chains + slot;
 
+  // Inputs are loaded into a ring, some steps ahead, and not even widened until they are needed.
+  // A step within one warp is shorter than a load.
+  constexpr int Ring = Size <= 32 ? 4 : 2;
+  typename Op::Input ring[Ring][Op::Gates];
+  const auto load_inputs = [&](int step, int place) {
+    const int at = minimum(step, op.steps() - 1);
+    NNCC_UNROLL for (int n = 0; n < Op::Gates; ++n) ring[place][n] = op.input(chain, at, unit, n);
+  };
+  NNCC_ELEMENTS(Ring - 1) load_inputs(e, e);
+  Known<typename Op::Fixed, typename Op::Input, typename Op::State, Op::Gates> known{
+      op.fixed(chain, unit), op.initial(chain, unit), {}, {}};
+
   float* const shared = at_shared<float>(0);
   const int rank = own % Op::GroupSize;
   UnitWeights<Threads, Op> weights{op, chain, unit, rank, shared + Chains * 2 * Padded, {}};
@@ -127,25 +139,24 @@ NNCC_INLINE void rnn(const Op& op, int block) {
     return vectors + turn;
   };
 
-  // Inputs are loaded a step ahead, and not even widened until they are needed.
-  typename Op::Input ahead[Op::Gates];
-  const auto load_ahead = [&](int step) {
-    NNCC_UNROLL for (int n = 0; n < Op::Gates; ++n) ahead[n] = op.input(chain, step, unit, n);
-  };
-  load_ahead(0);
-  Known<typename Op::Fixed, typename Op::Input, typename Op::State, Op::Gates> known{
-      op.fixed(chain, unit), op.initial(chain, unit), {}, {}};
-  NNCC_UNROLL_BY(1) for (int step = 0; step < op.steps(); ++step) {
-    NNCC_UNROLL for (int n = 0; n < Op::Gates; ++n) known.inputs[n] = ahead[n];
-    load_ahead(minimum(step + 1, op.steps() - 1));
-    weights.template multiply<0, Op::EarlyGates>(publish(known.state[0]), known.sums);
-    if (Op::EarlyGates < Op::Gates) {
-      const float value = op.between(chain, step, unit, known)[0];
-      weights.template multiply<Op::EarlyGates, Op::Gates>(publish(value), known.sums);
+  NNCC_UNROLL_BY(1) for (int first = 0; first < op.steps(); first += Ring) {
+    NNCC_UNROLL for (int place = 0; place < Ring; ++place) {
+      const int step = first + place;
+      if (!exists<Ring>(step, op.steps())) break;
+      // Global memory is left until after the barrier, where it fills the waits of the arithmetic.
+      const float* const states = publish(known.state[0]);
+      load_inputs(step + Ring - 1, (place + Ring - 1) % Ring);
+      NNCC_UNROLL for (int n = 0; n < Op::Gates; ++n) known.inputs[n] = ring[place][n];
+      weights.template multiply<0, Op::EarlyGates>(states, known.sums);
+      if (stores && step > 0) op.write(chain, step - 1, unit, known.state);
+      if (Op::EarlyGates < Op::Gates) {
+        const float value = op.between(chain, step, unit, known)[0];
+        weights.template multiply<Op::EarlyGates, Op::Gates>(publish(value), known.sums);
+      }
+      known.state = op.advance(chain, step, unit, known);
     }
-    known.state = op.advance(chain, step, unit, known);
-    if (stores) op.write(chain, step, unit, known.state);
   }
+  if (stores && op.steps() > 0) op.write(chain, op.steps() - 1, unit, known.state);
 }
 
 }  // namespace NNCC_NAMESPACE

@@ -7,9 +7,11 @@ each work out the same few factors, and then scale their own part of the image.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import zip_longest
+from math import inf
 
 from nncc.compiler.ir.algebra import ceil_div, high
 from nncc.compiler.ir.persistent import Update
@@ -31,11 +33,12 @@ from nncc.compiler.kernels.reduce.usage import operations_of, usage
 
 THREADS = 512
 BLOCKS = 8  # the most in a cluster, and the most that repeat each other's work
-MOST_STEPS, MOST_SOURCES = 32, 200  # which bound a kernel's code and its parameters
-LOOKBACK = 48  # stages
+MOST_STEPS, MOST_SOURCES = 48, 300  # which bound a kernel's code and its parameters
+LOOKBACK = 64  # stages
+SHORT_CHAINS = 4  # so many are always offered
 MOST_OPERATIONS = 1 << 19  # of a step, for each block: no more are worth counting
 # The largest tensor that a block copies to shared memory: if it runs all of a step, and if a part.
-NEAR_BYTES = 32 << 10, 4 << 10
+NEAR_BYTES = 48 << 10, 4 << 10
 MOST_SHARED = 96 << 10
 STEP = 15  # the instructions of every warp around a step, even if it has no rows there
 BARRIER, CLUSTER_BARRIER, CLUSTER_START = 40, 200, 1000  # cycles
@@ -45,9 +48,7 @@ def candidates(last: Stage, context: Context) -> Offers:
     if (target := context.target).winograd in ("f2", "f4") or not _fits(last, context, BLOCKS):
         return
     blocks, cluster = (min(BLOCKS, n) for n in (target.processors, target.largest_cluster))
-    chains = list(_chains(last, context))
-    # A few of the long chains will do, since any stage can end one.
-    for stages in (x for n, x in enumerate(chains, 1) if n <= 4 or n % 6 == 0 or x is chains[-1]):
+    for stages in _likely_chains(last, context):
         runs = [_Run(stages, context, 1)]
         if not any(map(context.program.updated, stages)):  # a slower block may still need the old
             runs.append(_Run(stages, context, blocks))
@@ -60,6 +61,35 @@ def candidates(last: Stage, context: Context) -> Offers:
             choices = fused, Choice(key, Configuration(blocks=run.blocks, cluster=run.cluster))
             build, cost = run.launches, run.cost()
             yield Candidate("megakernel", stages, cost, build, choices, apart=apart, in_order=True)
+
+
+def _likely_chains(last: Stage, context: Context) -> Iterable[tuple[Stage, ...]]:
+    """The short ones, and those that begin after a stage for which one block is too little."""
+    chains, found = list(_chains(last, context)), dict[tuple[Stage, ...], None]()
+    for n, (chain, longer) in enumerate(zip_longest(chains, chains[1:])):
+        added = set(longer or ()).difference(chain)
+        if n < SHORT_CHAINS or not added or any(_loss(x, context) > LAUNCH_TIME / 2 for x in added):
+            found[_without_side_work(chain, context)] = None
+    return [chain for chain in found if len(chain) > 1]
+
+
+def _without_side_work(chain: tuple[Stage, ...], context: Context) -> tuple[Stage, ...]:
+    """A stage that awaits nothing, and is not on the longest path, can share an earlier launch."""
+    heights = dict.fromkeys(chain, 0)
+    for stage in reversed(chain):
+        for before in context.analysed(_awaited, stage).intersection(heights):
+            heights[before] = max(heights[before], heights[stage] + 1)
+    top = max(heights.values())
+    free = (x for x in chain if heights[x] < top and not context.analysed(_awaited, x))
+    left_out = {x for x in free if _loss(x, context) > LAUNCH_TIME / 2}
+    return tuple(x for x in chain if x not in left_out)
+
+
+def _loss(stage: Stage, context: Context) -> float:
+    """How much longer one block takes for it than the whole GPU."""
+    if not _fits(stage, context, 1):
+        return inf
+    return context.analysed(_best_step, stage, 1)[1] - (context.least[stage] - LAUNCH_TIME)
 
 
 def _chains(last: Stage, context: Context) -> Iterator[tuple[Stage, ...]]:
@@ -100,27 +130,39 @@ class _Run:
     def arrangement(self, stage: Stage) -> tuple[Arrangement, float]:
         return self.context.analysed(_best_step, stage, self.dividers(stage))
 
-    def cost(self) -> float:
-        """It saves only the launches of its longest chain: the others could have shared one."""
+    @cached_property
+    def depths(self) -> dict[Stage, int]:
+        """Steps of one depth need no barrier between them."""
         depths: dict[Stage, int] = {}
         for stage in self.stages:
             before = (depths.get(x, 0) for x in self.context.analysed(_awaited, stage))
             depths[stage] = 1 + max(before, default=0)
-        launches = 1 + len(self.stages) - max(depths.values())
+        return depths
+
+    def cost(self) -> float:
+        """It saves only the launches of its longest chain: the others could have shared one."""
+        depth = max(self.depths.values())
+        launches = 1 + len(self.stages) - depth
         start, barrier = (CLUSTER_START, CLUSTER_BARRIER) if self.cluster else (0, BARRIER)
-        barriers = len(self.stages) + self.cluster  # a cluster also meets before it exits
+        barriers = depth + self.cluster  # a cluster also meets before it exits
         waits = (start + LOAD_LATENCY + barrier * barriers) / self.context.target.device.megahertz
         return launches * LAUNCH_TIME + waits + sum(self.arrangement(x)[1] for x in self.stages)
 
     def launches(self) -> list[Launch]:
-        stages, arranged = self.stages, [self.arrangement(stage)[0] for stage in self.stages]
-        functors = []
-        for rows, n in zip(arranged, map(self.dividers, stages), strict=True):
-            used = _usage(rows, self.context, n, self.context.target)
-            own = Counts(*(x * used.blocks / n for x in used.counts))  # of one block, in all turns
+        stages = sorted(self.stages, key=self.depths.__getitem__)
+        arranged, functors = [self.arrangement(stage)[0] for stage in stages], []
+        taken = dict[int, int]()  # by depth, the warps that its steps have been given
+        for stage, rows in zip(stages, arranged, strict=True):
+            n, depth = self.dividers(stage), self.depths[stage]
+            own = _usage(rows, self.context, n, self.context.target).counts
             step = Resources(self.blocks, THREADS, 0, total(own, Counts(STEP * THREADS / 32)))
-            functors.append(completed(functor_of(rows), step, blocks=n))
-        offsets, size = self.shared_memory(functors, max(x.shared_bytes(THREADS) for x in arranged))
+            first_warp = taken.get(depth, 0) % (THREADS // WARP) if rows.span <= WARP else 0
+            place = {"blocks": n, "waits": depth not in taken, "first_warp": first_warp}
+            taken[depth] = first_warp + high(ceil_div(rows.threads, n * WARP))
+            functors.append(completed(functor_of(rows), step, **place))
+        offsets, size = self.shared_memory(
+            dict(zip(stages, functors, strict=True)), max(x.shared_bytes(THREADS) for x in arranged)
+        )
         kind = "megakernel" + "_steps" * (len(stages) < len(self.context.program.stages))
         used = Resources(
             self.blocks, THREADS, 0, Counts(), size, self.blocks if self.cluster else 1
@@ -131,7 +173,9 @@ class _Run:
         launch = replace(launch, functors=tuple(functors), targets=targets, on_chip=offsets)
         return [replace(launch, fuses_horizontally=False)]
 
-    def shared_memory(self, steps: Sequence[Functor], size: int) -> tuple[dict[Tensor, int], int]:
+    def shared_memory(
+        self, steps: Mapping[Stage, Functor], size: int
+    ) -> tuple[dict[Tensor, int], int]:
         """Where each tensor lies, after the first `size` bytes, and the bytes of them all.
 
         They are those that the steps hand on, and the small ones that come from outside, which a
@@ -148,7 +192,7 @@ class _Run:
             fixed = isinstance(x.size, int) and not (isinstance(x, Input) and x.pitch)
             return fixed and layouts.bytes(x) <= NEAR_BYTES[self.dividers(stage) > 1]
 
-        used = zip(self.stages, (functor.uses(layouts) for functor in steps), strict=True)
+        used = ((stage, functor.uses(layouts)) for stage, functor in steps.items())
         wanted = (x for s, found in used for x in found if isinstance(x, Tensor) and belongs(x, s))
         offsets = {}
         for buffer in sorted(dict.fromkeys(wanted), key=layouts.bytes):
@@ -191,8 +235,13 @@ def _best_step(stage: Stage, context: Context, blocks: int) -> tuple[Arrangement
 
 
 def _usage(rows: Arrangement, context: Context, blocks: int, target: Target) -> Resources:
-    """A multiprocessor runs one block, as if that took all its shared memory."""
+    """A multiprocessor runs one block, which takes its rows in turns. The last may be short."""
     unit = max(rows.span, WARP)
-    threads = min(high(ceil_div(rows.threads, blocks * unit)) * unit, THREADS)
-    used = usage(rows, context.layouts, max(threads, unit), target, NEAR_BYTES[blocks > 1])
-    return replace(used, shared_bytes=target.architecture.processor_shared_kb * 1024)
+    share = max(high(ceil_div(rows.threads, blocks * unit)), 1) * unit
+    threads = min(share, THREADS)
+    used = usage(rows, context.layouts, threads, target, NEAR_BYTES[blocks > 1])
+    turns, turn = high(ceil_div(share, threads)), used.counts
+    counts = Counts._make(x * share / threads for x in turn)
+    counts = counts._replace(registers=turn.registers, dependent_loads=turns * turn.dependent_loads)
+    longest = turns * used.block_cycles
+    return replace(used, blocks=min(used.blocks, blocks), counts=counts, longest_block=longest)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from nncc.compiler.ir import scalar
 from nncc.compiler.ir.algebra import Dim, Symbol
-from nncc.compiler.ir.products import Axes, volume
+from nncc.compiler.ir.products import volume
 from nncc.compiler.ir.program.launch import Function, Functor, Shared
 from nncc.compiler.ir.rewrite import rewrite_loops, spread, substitute
 from nncc.compiler.ir.scalar import ElementIndex, Reduce, Value
@@ -50,14 +50,18 @@ def functor_of(rows: Arrangement, given: Mapping[Symbol, Dim] = {}) -> Functor:
 
 
 def in_thread_group(body: Value) -> Value:
-    """Makes each outermost reduction one loop that the thread group divides."""
-    divided, flat = set(outermost(body)), dict[Axes, Shared]()
+    """Makes each outermost reduction one loop that the thread group divides.
+
+    Those of one length that need the same other totals get one counter, and so run together.
+    """
+    divided, flat = set(outermost(body)), dict[tuple[Dim, frozenset[Value]], Shared]()
 
     def rule(loop: Reduce, inside: Value) -> Value:
         variables = loop.variables
         if loop in divided and not any(isinstance(v, ElementIndex) for v in variables):
             fresh = Shared("k", 0, loop.extent - 1, next(scalar.serials))
-            variables = (flat.setdefault(loop.variables, fresh),)
+            needed = frozenset(scalar.walk(loop.body)) & divided
+            variables = (flat.setdefault((loop.extent, needed), fresh),)
             inside = substitute(inside, spread(loop.variables, variables[0].dim))
         return scalar.bind(Reduce, loop.operator, variables, inside)
 

@@ -96,6 +96,8 @@ def ConvTranspose(
     extra = per_axis(output_padding, rank, 0, "output_padding")
     before: list[Dim] = list(pads[:rank])
     sizes, taps = [], []
+    # Without a stride, a step of the sum goes straight to the next tap of a dilated filter.
+    hops = [d if stride == 1 else 1 for stride, d in zip(strides, dilations, strict=True)]
     for n, (size, stride) in enumerate(zip(x.shape[2:], strides, strict=True)):
         span = (kernel[n] - 1) * dilations[n] + 1
         whole = (size - 1) * stride + span + extra[n]
@@ -105,13 +107,14 @@ def ConvTranspose(
             sizes[n] = output_shape[n - rank] if output_shape else same
             before[n] = split_padding(algebra.greatest(whole - sizes[n], 0), auto_pad)[0]
         # An output sums only the taps of its own phase, so nothing multiplies an inserted zero.
-        taps.append(algebra.ceil_div(span + -before[n] % stride, stride))
+        taps.append(algebra.ceil_div(span + -before[n] % stride, stride * hops[n]))
 
     def element(n: Dim, f: Dim, *position: Dim) -> Value:
         def factors(c: Dim, *steps: Dim) -> tuple[Value, Value, Value]:
             source, reach = [], []
-            for p, step, stride, pad in zip(position, steps, strides, before, strict=True):
-                shift = algebra.ceil_div(pad, stride) - step
+            along_axes = zip(position, steps, strides, before, hops, strict=True)
+            for p, step, stride, pad, hop in along_axes:
+                shift = algebra.ceil_div(pad, stride) - step * hop
                 source.append(p // stride + shift)
                 reach.append(p % stride + pad - shift * stride)
             channel, spaced = f // width * depth + c, list(zip(reach, dilations, strict=True))
