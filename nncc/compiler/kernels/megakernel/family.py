@@ -38,7 +38,7 @@ LOOKBACK = 64  # stages
 SHORT_CHAINS = 4  # so many are always offered
 MOST_OPERATIONS = 1 << 19  # of a step, for each block: no more are worth counting
 # The largest tensor that a block copies to shared memory: if it runs all of a step, and if a part.
-NEAR_BYTES = 48 << 10, 4 << 10
+NEAR_BYTES = 32 << 10, 4 << 10
 MOST_SHARED = 96 << 10
 STEP = 15  # the instructions of every warp around a step, even if it has no rows there
 BARRIER, CLUSTER_BARRIER, CLUSTER_START = 40, 200, 1000  # cycles
@@ -190,6 +190,8 @@ class _Run:
                 own = set(program.writers[x]).issubset(self.stages)
                 return own and x in read and not isinstance(x, Update)
             fixed = isinstance(x.size, int) and not (isinstance(x, Input) and x.pitch)
+            if self.dividers(stage) == 1 and x.steady:  # the block would read it all in any case
+                return layouts.bytes(x) <= MOST_SHARED // 2
             return fixed and layouts.bytes(x) <= NEAR_BYTES[self.dividers(stage) > 1]
 
         used = ((stage, functor.uses(layouts)) for stage, functor in steps.items())
