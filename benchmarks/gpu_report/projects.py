@@ -130,6 +130,16 @@ def squeeze_and_excite() -> onnx.ModelProto:
     )
 
 
+def small_branches() -> onnx.ModelProto:
+    """Independent steps, with many small weights whose sizes are no whole vectors."""
+    widths = {"a": 5, "b": 7, "c": 9, "d": 3}
+    text = "".join(f"{x}0 = Gemm(x, w{x}, b{x}) {x} = Tanh({x}0) " for x in widths)
+    given = {f"w{x}": weights(21, n) for x, n in widths.items()}
+    given |= {f"b{x}": normal(n) for x, n in widths.items()} | {"w": weights(24, 5)}
+    text += "all = Concat<axis = 1>(a, b, c, d) y = Gemm(all, w)"
+    return graph_model(text, {"x": (3, 21)}, initializers=given)
+
+
 def recurrence() -> onnx.ModelProto:
     """Chains that are a block, with weights on and off the chip; that share a warp; and as rows."""
     return graph_model(
@@ -335,6 +345,7 @@ FAMILIES = [
     Recipe("reduce", rows, " reduce<"),
     Recipe("reduce_split", normalisation, "_parts_op", BATCH | FP16, {"method": "parts"}),
     Recipe("megakernel_blocks", squeeze_and_excite, r"Blocks=\*/8>\(", FP16),
+    Recipe("megakernel_branches", small_branches, r"each quarter(.*\n)*.*FirstWarp", FP16),
     Recipe("masked_rows", masked_rows),
     Recipe("rnn", recurrence, " rnn<", {"dims": {"length": "1..9"}}),
     Recipe("megakernel_block", partial(policy, 37), r"SharedTensor<float, /\*Blocks=\*/1>", BATCH),

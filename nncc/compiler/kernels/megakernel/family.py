@@ -19,7 +19,7 @@ from nncc.compiler.ir.program.choices import Choice, Configuration
 from nncc.compiler.ir.program.launch import Functor, Launch
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.segments import segments_in
-from nncc.compiler.ir.tensor import Input, Tensor
+from nncc.compiler.ir.tensor import Input, Tensor, loads
 from nncc.compiler.kernels.common.candidate import Candidate, Context, Offers
 from nncc.compiler.kernels.common.cost import LAUNCH_TIME, LOAD_LATENCY, Counts, Resources, total
 from nncc.compiler.kernels.common.launch import completed, launch_of
@@ -33,7 +33,7 @@ from nncc.compiler.kernels.reduce.usage import operations_of, usage
 
 THREADS = 512
 BLOCKS = 8  # the most in a cluster, and the most that repeat each other's work
-MOST_STEPS, MOST_SOURCES = 48, 300  # which bound a kernel's code and its parameters
+MOST_STEPS, MOST_LOADS = 48, 400  # which bound its code, and keep its parameters within 4 KB
 LOOKBACK = 64  # stages
 SHORT_CHAINS = 4  # so many are always offered
 MOST_OPERATIONS = 1 << 19  # of a step, for each block: no more are worth counting
@@ -86,8 +86,8 @@ def _without_side_work(chain: tuple[Stage, ...], context: Context) -> tuple[Stag
 
 
 def _loss(stage: Stage, context: Context) -> float:
-    """How much longer one block takes for it than the whole GPU."""
-    if not _fits(stage, context, 1):
+    """How much longer one block takes for it than the whole GPU. A selected stage has no offers."""
+    if stage not in context.least or not _fits(stage, context, 1):
         return inf
     return context.analysed(_best_step, stage, 1)[1] - (context.least[stage] - LAUNCH_TIME)
 
@@ -107,7 +107,8 @@ def _chains(last: Stage, context: Context) -> Iterator[tuple[Stage, ...]]:
         members |= added
         needed.update(*(context.analysed(_awaited, x) for x in added))
         passed = [x for x in passed if x not in added]
-        if len(members) > MOST_STEPS or sum(len(x.sources) for x in members) > MOST_SOURCES:
+        count = sum(context.analysed(_loads, x) for x in members)
+        if len(members) > MOST_STEPS or count > MOST_LOADS:
             return
         yield tuple(x for x in stages[max(end - LOOKBACK, 0) : end + 1] if x in members)
 
@@ -206,6 +207,11 @@ class _Run:
 
 def _awaited(stage: Stage, context: Context) -> set[Stage]:
     return context.program.awaited(stage)
+
+
+def _loads(stage: Stage, context: Context) -> int:
+    """Each load of weights may become a table, and so a parameter."""
+    return len({x if x.tensor.steady else x.tensor for x in loads(*stage.bodies)})
 
 
 def _operations(stage: Stage, context: Context) -> int:
