@@ -25,7 +25,7 @@ def yolo11_head(shape, channels=64, classes=80):
     def conv(x, name, before, after, size=1, stride=1, group=1, plain=False):
         known[f"{name}_w"] = np.roll(weights(after, before // group, size, size), len(known))
         known[f"{name}_b"] = normal(after, seed=len(known)) / 10
-        window = f"pads = {[size % 2 * size // 2] * 4}, strides = {[stride] * 2}, group = {group}"
+        window = f"pads = {[size // 2] * 4}, strides = {[stride] * 2}, group = {group}"
         lines.append(f"{name} = Conv<{window}>({x}, {name}_w, {name}_b)")
         if plain:
             return name
@@ -35,7 +35,7 @@ def yolo11_head(shape, channels=64, classes=80):
     x, before = "x", shape[1]
     for n, stride in enumerate(STRIDES):
         step = 2 if n else stride
-        x, before = conv(x, f"level{n}", before, channels, step, step), channels
+        x, before = conv(x, f"level{n}", before, channels, step + 1, step), channels
         box = conv(x, f"box{n}", channels, channels, 3)
         box = conv(box, f"sides{n}", channels, 4 * BINS, plain=True)
         score = conv(x, f"depthwise{n}", channels, channels, 3, group=channels)
