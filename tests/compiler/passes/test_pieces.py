@@ -79,3 +79,20 @@ def test_a_pool_after_a_concat_joins_both_convolutions(tmp_path):
     model = graph_model(text, {"x": (1, 3, 55, 55)}, (), known)
     plan = check(tmp_path, model, {"x": np.abs(normal(1, 3, 55, 55))}, **ORIN)
     assert sum(x.bytes for x in plan.launches) < 128 * 55 * 55 * 2  # less than the Concat itself
+
+
+def test_layers_write_rows_that_are_not_aligned_an_element_at_a_time(tmp_path):
+    """As in YOLOX, whose output has a box, an objectness and the scores in each row."""
+    level = """box# = Conv(x#, u)  odds# = Conv(x#, v)  logits# = Conv(x#, w)
+        scores# = Sigmoid(logits#)  all# = Concat<axis = 1>(box#, odds#, scores#)
+        flat# = Reshape(all#, rows) """
+    text = "".join(level.replace("#", n) for n in "01")
+    text += "both = Concat<axis = 2>(flat0, flat1)  y = Transpose<perm = [0, 2, 1]>(both)"
+    known = {x: weights(n, 16, 1, 1) for x, n in zip("uvw", (4, 1, 32), strict=True)}
+    inputs = {"x0": normal(1, 16, 26, 26), "x1": normal(1, 16, 13, 13)}
+    model = graph_model(text, inputs, "y", known | {"rows": [1, 37, -1]})
+    program = compiled(model, **ORIN).program
+    functors = [x for launch in program.launches for x in launch.functors]
+    assert {x.settings["width"] for x in functors if x.sizes.get("N") == 32} == {1}
+    plan = check(tmp_path, model, inputs, **ORIN)
+    assert plan.workspace_bytes == 0

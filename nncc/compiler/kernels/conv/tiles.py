@@ -68,6 +68,7 @@ class Problem:
     pool: tuple[WindowAxis, WindowAxis] | None
     group_size: int  # the threads that copy one pixel
     input: Copy
+    gathers: float  # the loads of a pixel, if one thread makes them all
     output_width: int
     epilogue: Epilogue
 
@@ -107,12 +108,12 @@ def problem_of(convolution: Convolution) -> Problem:
         convolution.vectors,
     )
     axes = *window.axes, pool.window.axes if pool else None
-    loading = convolution.group_size, _input(convolution)
+    loading = convolution.group_size, *_input(convolution)
     storing = convolution.output_width, _output(convolution)
     return Problem(convolution.mma, *sizes, *axes, *loading, *storing)
 
 
-def _input(convolution: Convolution) -> Copy:
+def _input(convolution: Convolution) -> tuple[Copy, float]:
     """It looks at each piece of a pixel apart, since nvcc drops what a channel does not need."""
     window, layouts, piece = convolution.window, convolution.layouts, convolution.piece
     dtype, size = convolution.mma.a, bytes_read(window.pixel, layouts)
@@ -132,7 +133,8 @@ def _input(convolution: Convolution) -> Copy:
         size, instructions = size + layouts.bytes(before.targets[0]), instructions + PIXEL
         moved, lines = moved + 16 / scale, lines + 1 / 8 / scale
     copied = ready and piece.extent == convolution.mma.vector
-    return Copy(size, instructions, 8 * scale * lines, scale * moved, asynchronous=copied)
+    gathers = requests * count / len(pieces) * (group == 1)
+    return Copy(size, instructions, 8 * scale * lines, scale * moved, asynchronous=copied), gathers
 
 
 def _output(convolution: Convolution) -> Epilogue:
@@ -234,6 +236,8 @@ def usage(problem: Problem, tile: Tile, target: Target) -> Resources:
     share = problem.vectors / problem.group_size
     instructions = warps * turns * (PIXEL + share * source.instructions)
     copying = source.counts(pixels * problem.vectors)._replace(instructions=instructions)
+    # A warp's load that passes the end of a row of the halo touches another cache line.
+    copying = total(copying, Counts(wavefronts=problem.gathers * problem.y.span(rows)))
 
     # Weights come straight from global memory. Warps share them through the L1 cache, and half of
     # their loads miss it if they do not stay there.
