@@ -43,8 +43,9 @@ def test_a_name_that_matches_nothing_is_refused():
 
 
 def test_a_kept_tensor_of_a_float16_model_is_float():
-    weights = {"up": np.eye(64, dtype=H) * 1024, "down": np.eye(64, dtype=H) / 1024}
-    model = graph_model("a = MatMul(x, up)  y = MatMul(a, down)", {"x": (H, (64, 64))}, (), weights)
+    weights = {"up": np.eye(64, dtype=H) * 1024, "down": np.eye(64, dtype=H) / -1024}
+    text = "m = MatMul(x, up)  a = Neg(m)  y = MatMul(a, down)"  # or the layers would become one
+    model = graph_model(text, {"x": (H, (64, 64))}, (), weights)
     x = normal(64, 64, dtype=H) * 1000
     assert_close(compile_and_run(model, {"x": x}, keep_fp32=["a"])["y"], x)
     assert not np.isfinite(compile_and_run(model, {"x": x})["y"]).all()
