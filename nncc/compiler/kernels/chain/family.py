@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,12 +10,13 @@ from nncc.compiler.ir.algebra import high
 from nncc.compiler.ir.program.choices import Choice, TuningKey
 from nncc.compiler.ir.program.launch import Launch
 from nncc.compiler.ir.program.stage import Stage
+from nncc.compiler.kernels.chain.forgone import forgone_time, saves_a_read
 from nncc.compiler.kernels.chain.functor import chained
 from nncc.compiler.kernels.chain.hosts import Host, HostTile, hosts_of
 from nncc.compiler.kernels.chain.pattern import Chain, chains_ending_with
 from nncc.compiler.kernels.chain.tiles import ChainTile, Layer, Problem, chain_tile, usage
 from nncc.compiler.kernels.common.candidate import Candidate, Context, Offers
-from nncc.compiler.kernels.common.cost import LAUNCH_TIME, Resources, Time
+from nncc.compiler.kernels.common.cost import Resources, Time
 from nncc.compiler.kernels.common.product import Gemm
 from nncc.compiler.kernels.common.tile import round_up
 from nncc.compiler.kernels.common.tuning import method_choice, tuning_key
@@ -25,6 +25,8 @@ from nncc.compiler.kernels.common.tuning import method_choice, tuning_key
 def candidates(stage: Stage, context: Context) -> Offers:
     target, known = context.target, {}
     for chain in chains_ending_with(stage, context):
+        if not saves_a_read(chain, context):
+            continue
         problem = _problem(chain)
         if chain.own.stage not in known:
             known[chain.own.stage] = [*hosts_of(chain.own, context)]
@@ -34,7 +36,7 @@ def candidates(stage: Stage, context: Context) -> Offers:
             key, name = _key(chain, host), f"{host.kind}_chain"
             method, apart = method_choice(key, name), method_choice(key, "apart")
             key = TuningKey(**vars(key), kernel=host.kind)
-            forgone = LAUNCH_TIME * _shared_launches(stages, context)
+            forgone = forgone_time(chain, stages, context)
             for first in host.tiles:
                 # A pool still reads its own shared memory while it writes its results.
                 offset, held = first.usage.shared_bytes * bool(host.pool), first.tile.registers
@@ -47,23 +49,6 @@ def candidates(stage: Stage, context: Context) -> Offers:
                 cost = Time(used.time(target) + forgone)
                 cost.usage = used
                 yield Candidate(name, stages, cost, build, choices, block=block, apart=apart)
-
-
-def _shared_launches(stages: Sequence[Stage], context: Context) -> int:
-    """How many of their launches horizontal fusion would have saved, had they stayed apart."""
-    peers = context.analysed(_peers, context.program.stages[0])
-    layers = [x for x in stages if x in peers]
-    return len(layers) - len({peers[x] for x in layers if peers[x].issubset(layers)})
-
-
-def _peers(_: Stage, context: Context) -> dict[Stage, frozenset[Stage]]:
-    """For each layer, those that are as many stages from the inputs. None needs another."""
-    depths, layers = dict[Stage, int](), defaultdict[int, list[Stage]](list)
-    for stage in context.program.stages:
-        before = (depths.get(x, 0) for x in context.program.producers(stage))
-        depths[stage] = 1 + max(before, default=0)
-        layers[depths[stage]] += [stage] * bool(stage.form)
-    return {x: level for level in map(frozenset, layers.values()) for x in level}
 
 
 def _key(chain: Chain, host: Host) -> TuningKey:
