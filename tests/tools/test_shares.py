@@ -16,7 +16,7 @@ def in_a_folder(tmp_path, monkeypatch):
 
 
 def test_each_launch_has_an_estimated_share_a_bound_and_a_precision_with_its_reason(cli):
-    nodes = "wide = MatMul(x, a)  mixed = MatMul(wide, b)  y = Relu(huge)"
+    nodes = "wide = MatMul(x, a)  r = Relu(wide)  mixed = MatMul(r, b)  y = Relu(huge)"
     inputs = {"x": (1024, 256), "huge": (1 << 20,)}
     weights = {"a": normal(256, 512), "b": normal(512, 16)}
     model = graph_model(nodes, inputs, ["mixed", "y"], weights)
