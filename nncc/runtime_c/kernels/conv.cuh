@@ -239,6 +239,7 @@ NNCC_INLINE void conv(const Op& op, int number) {
   }
   chain.finish();
   const auto has_pixel = [&](int i) { return has_row(i) && exists<Tile::Width>(x, op.width()); };
+  Statistic::wait_for_memory();
   if (block.slice == 0) Statistic::publish(acc, Warps::m(), Warps::n() * Block::WarpN, has_pixel);
   Statistic::template of_image<Threads, Warps::M>(op, at, at.band * Tile::N, Op::N);
 }

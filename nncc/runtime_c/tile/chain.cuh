@@ -11,11 +11,13 @@
 //   input(Beside, place, k)    the k-th vector of a row of its A
 //   before(place, k), after(place, k)    the same for Next, on either side of what the block computes
 //   store_result(place, vector, result)  stores what finish() returned, if others read it too
+//   NextStatistic              Nothing, or a Reduction of Next's results, as in statistics.cuh
 #pragma once
 
 #include "copy.cuh"
 #include "epilogue.cuh"
 #include "mma.cuh"
+#include "statistics.cuh"
 #include "window.cuh"
 
 namespace NNCC_NAMESPACE {
@@ -45,6 +47,14 @@ struct MatrixRows {
   NNCC_INLINE auto at(int row, Function function) const {
     return function(matrix, within<M>(first + row, count));
   }
+  template <class Statistic, class Op, class Acc>
+  NNCC_INLINE void publish(const Op& op, Acc& acc, int top, int n) const {
+    Statistic::template publish_groups<8 * Acc::Rows>(op, acc, [](int i) { return i; }, first, top, n);
+  }
+  template <class Statistic, int Threads, int Span, class Op>
+  NNCC_INLINE void merge(const Op& op, int columns) const {
+    Statistic::template of_groups<Threads, Span>(op, matrix, first, 0, columns);
+  }
 };
 
 template <int Height, int Width>
@@ -61,11 +71,20 @@ struct ImageRows {
     return function(tile.image, within<Height>(tile.y + n / Width, height),
                     within<Width>(tile.x + n % Width, width));
   }
+  template <class Statistic, class Op, class Acc>
+  NNCC_INLINE void publish(const Op&, Acc& acc, int top, int n) const {
+    Statistic::publish(acc, top / (8 * Acc::Rows), n, [&](int i) { return has(top + own_row(i)); });
+  }
+  template <class Statistic, int Threads, int Span, class Op>
+  NNCC_INLINE void merge(const Op& op, int columns) const {
+    Statistic::template of_image<Threads, Height * Width / Span>(op, tile, 0, columns);
+  }
 };
 
 // One layer's product. The warps take its shares in turn, and B goes straight to their registers.
-template <int Threads, class Op, class Layer>
+template <int Threads, class Op, class Layer, class Reduced = Nothing>
 struct ChainedProduct {
+  using Statistic = ColumnStatistic<Op, Reduced>;
   using Mma = typename Layer::Mma;
   using A = SharedTile<typename Mma::A, Op::Chain::M, Layer::K>;
   static constexpr int WarpM = Layer::WarpM, WarpN = Layer::WarpN, Width = Layer::Width;
@@ -130,14 +149,17 @@ struct ChainedProduct {
       epilogue.run([&](int i, int v, const auto& held) {
         const int row = top + own_row(i), vector = vector_at(share, v);
         if (!rows.has(row) || !exists<WarpN / Width>(vector, Layer::N / Width)) return;
-        finish(row, vector, [&] {
+        const auto result = [&] {
           return rows.at(row, [&](auto... at) {
             return op.finish(Layer{}, at..., vector, vector_of<Width>(acc, i, v), held);
           });
-        });
+        };
+        Statistic::retain(acc, i, v, [&] { return finish(row, vector, result); });
       });
+      rows.template publish<Statistic>(op, acc, top, share % Strips * WarpN);
       if (Shares <= Warps) break;
     }
+    rows.template merge<Statistic, Threads, WarpM>(op, Layer::N);
   }
 };
 
@@ -202,7 +224,7 @@ struct Chained {
 template <int Threads, class Op, class Rows>
 struct Chained<Threads, Op, Rows, decltype(void(Op::Chain::M))> {
   using Tile = typename Op::Chain;
-  using Next = ChainedProduct<Threads, Op, typename Op::Next>;
+  using Next = ChainedProduct<Threads, Op, typename Op::Next, typename Op::NextStatistic>;
   using A = typename Next::A;
   using Beside = LayerBeside<Threads, Op, Tile::Offset + A::Bytes>;
   static_assert(Tile::Offset + A::Bytes + Beside::Bytes == Tile::SharedBytes,
@@ -246,7 +268,7 @@ struct Chained<Threads, Op, Rows, decltype(void(Op::Chain::M))> {
     copy_wait<0>();
     __syncthreads();
     beside.finish(rows, a(), [&] { next.start(); });
-    next.run(a(), rows, [](int, int, auto result) { result(); });
+    next.run(a(), rows, [](int, int, auto result) { return result(); });
   }
 };
 

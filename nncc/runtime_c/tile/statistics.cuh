@@ -9,7 +9,7 @@
 //                                                  group of rows
 //
 // The terms take the place of the accumulators. Each warp reduces its own rows into a slot of
-// shared memory, behind the kernel's own, and the block then merges the slots in a fixed order.
+// shared memory, and the block then merges the slots in a fixed order.
 #pragma once
 
 #include "accumulator.cuh"
@@ -82,33 +82,32 @@ struct MaskedMoments : Moments {
   static constexpr bool Masks = true;
 };
 
-// In a GEMM, the rows that a warp reduces at once belong to at most so many `Groups`.
-template <class Kind_, int N_, int Slots_, int Groups_>
+// The slots lie in shared memory from the byte `Offset` on. In a GEMM, the rows that a warp reduces
+// at once belong to at most so many `Groups`.
+template <class Kind_, int N_, int Width_, int Offset_, int Slots_, int Groups_>
 struct Reduction {
   using Kind = Kind_;
-  static constexpr int N = N_, Slots = Slots_, Groups = Groups_;
+  static constexpr int N = N_, Width = Width_, Offset = Offset_, Slots = Slots_, Groups = Groups_;
 };
 
-// For an `Op` with no Statistic.
-template <class Op, class = void>
+template <class Op, class = void> struct StatisticOf { using Type = Nothing; };
+template <class Op> struct StatisticOf<Op, decltype(void(Op::Statistic::N))> {
+  using Type = typename Op::Statistic;
+};
+
+template <class Op, class Statistic = typename StatisticOf<Op>::Type>
 struct ColumnStatistic {
-  template <class Acc, class Finish>
-  NNCC_INLINE static void retain(Acc&, int, int, Finish finish) { finish(); }
-  template <class... Any> NNCC_INLINE static void publish(const Any&...) {}
-  template <int Threads, int Slots, class At>
-  NNCC_INLINE static void of_image(const Op&, At, int, int) {}
-  template <class SplitK, class... Any> NNCC_INLINE static void of_rows(const Any&...) {}
-  static constexpr bool Exists = false;
-  template <int Threads, class... Any> NNCC_INLINE static void of_pixels(const Any&...) {}
-};
-
-template <class Op>
-struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
   using Tile = typename Op::Tile;
-  using Kind = typename Op::Statistic::Kind;
+  using Kind = typename Statistic::Kind;
   using Partial = typename Kind::Partial;
-  static constexpr int N = Op::Statistic::N, Width = Op::Width;
+  static constexpr int N = Statistic::N, Width = Statistic::Width;
   static constexpr bool Exists = true;
+
+  // Where the slots take the place of the kernel's operands, all its threads first call this.
+  NNCC_INLINE static void wait_for_memory() {
+    copy_wait<0>();
+    __syncthreads();
+  }
 
   // Runs the epilogue of a lane's v-th vector in its i-th row, and keeps the terms that it returns.
   template <class Acc, class Finish>
@@ -127,7 +126,7 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
   // Merges all the slots of a tile of pixels, whose first column is `first_n` of `columns`.
   template <int Threads, int Slots, class At>
   NNCC_INLINE static void of_image(const Op& op, At at, int first_n, int columns) {
-    static_assert(Slots == Op::Statistic::Slots, "the planned shared memory has all the slots");
+    static_assert(Slots == Statistic::Slots, "the planned shared memory has all the slots");
     const int part = at.y / Tile::Height * ceil_div(op.width(), Tile::Width) + at.x / Tile::Width;
     __syncthreads();
     for (int n = threadIdx.x; n < N && exists<N>(first_n + n, columns); n += Threads) {
@@ -139,7 +138,7 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
   // the terms, and a thread adds up those of one slot.
   template <int Threads, class At, class Finish>
   NNCC_INLINE static void of_pixels(const Op& op, At tile, int columns, Finish finish) {
-    constexpr unsigned Slots = Op::Statistic::Slots, Vectors = N / Width;
+    constexpr unsigned Slots = Statistic::Slots, Vectors = N / Width;
     for (unsigned item = threadIdx.x; item < Slots * Vectors; item += Threads) {
       auto totals = repeat<Width>(Kind::single(0.f, false));
       NNCC_UNROLL_BY(2)
@@ -155,40 +154,55 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
     of_image<Threads, Slots>(op, tile, tile.band * N, columns);
   }
 
-  // The whole reduction for a GEMM, whose tile may hold several groups of rows, or parts of them.
-  // Each span of rows has a slot for each group that it meets.
+  // The whole reduction for a GEMM, whose split-K slices may each have some fragments.
   template <class SplitK>
   NNCC_INLINE static void of_rows(const Op& op, typename SplitK::Share& share, int matrix,
-                                  unsigned first_m, int first_n) {
+                                  int first_m, int first_n) {
     using Warps = typename Op::Warps;
     static_assert(Tile::Blocks == 1, "one block holds all the rows of its tile");
-    constexpr unsigned WarpM = Tile::M / Warps::M, Span = Warps::K == 1 ? WarpM : 16;
+    constexpr int WarpM = Tile::M / Warps::M, Span = Warps::K == 1 ? WarpM : 16;
     constexpr int Spans = SplitK::Share::Rows * 8 / Span;
-    const unsigned size = op.group_rows(), groups = op.M() / size, first_group = first_m / size;
+    wait_for_memory();
     NNCC_UNROLL for (int span = 0; span < Spans; ++span) {
       const auto origin = SplitK::origin(Warps::k(), 2 * span);
-      const unsigned m = Warps::m() * WarpM + origin.i * 8;
-      const int n = Warps::n() * (N / Warps::N) + origin.j * 4;
-      constexpr int Groups = Op::Statistic::Groups;
-      NNCC_UNROLL_BY(Groups <= 4 ? Groups : 1) for (int next = 0; next < Groups; ++next) {
-        const unsigned group = (first_m + m) / size + next;
-        const int start = next * size - (first_m + m) % size;
-        if (!origin.exists || start >= int(Span) || group >= groups) break;
-        publish_rows<Span / 8>(share, [&](int i) { return (i / 2 * Spans + span) * 2 + i % 2; },
-                               m / Span + group - first_group, n,
-                               [&](int i) { return own_row(i) - start < size; });
-      }
+      const int m = Warps::m() * WarpM + origin.i * 8, n = Warps::n() * (N / Warps::N) + origin.j * 4;
+      const auto row = [&](int i) { return (i / 2 * Spans + span) * 2 + i % 2; };
+      if (origin.exists) publish_groups<Span>(op, share, row, first_m, m, n);
     }
-    __syncthreads();
+    of_groups<Warps::Threads, Span>(op, matrix, first_m, first_n, op.N());
+  }
+
+  // A GEMM's tile may hold several groups of rows, or parts of them. A warp's `Span` of rows, from
+  // the tile's row `m` on, has a slot for each group that it meets.
+  template <int Span, class Acc, class Row>
+  NNCC_INLINE static void publish_groups(const Op& op, Acc& acc, Row row, unsigned first_m,
+                                         unsigned m, int n) {
+    constexpr int Groups = Statistic::Groups;
+    const unsigned size = op.group_rows();
+    NNCC_UNROLL_BY(Groups <= 4 ? Groups : 1) for (int next = 0; next < Groups; ++next) {
+      const unsigned group = (first_m + m) / size + next;
+      const int start = next * size - (first_m + m) % size;
+      if (start >= Span || group >= op.M() / size) break;
+      publish_rows<Span / 8>(acc, row, m / Span + group - first_m / size, n,
+                             [&](int i) { return own_row(i) - start < size; });
+    }
+  }
+
+  // Merges the slots of each such group.
+  template <int Threads, int Span>
+  NNCC_INLINE static void of_groups(const Op& op, int matrix, unsigned first_m, int first_n,
+                                    int columns) {
+    const unsigned size = op.group_rows(), first_group = first_m / size;
     const unsigned end = minimum<unsigned>(first_m + Tile::M, op.M());
     const unsigned count = ((end - 1) / size - first_group + 1) * N;
-    for (unsigned item = threadIdx.x; item < count; item += Warps::Threads) {
+    __syncthreads();
+    for (unsigned item = threadIdx.x; item < count; item += Threads) {
       const unsigned own = item / N, n = item % N, group = first_group + own;
       const unsigned top = maximum(group * size, first_m) - first_m;
       const unsigned bottom = minimum((group + 1) * size, end) - 1 - first_m;
-      if (!exists<N>(first_n + n, op.N())) continue;
+      if (!exists<N>(first_n + n, columns)) continue;
       const int part = first_m / Tile::M - group * size / Tile::M;
-      op.store_partial(matrix * groups + group, part, first_n + n,
+      op.store_partial(matrix * (op.M() / size) + group, part, first_n + n,
                        merged(top / Span + own, bottom / Span + own, n));
     }
   }
@@ -198,7 +212,7 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
   NNCC_INLINE static bool is_masked(T first) { return Kind::Masks && bitcast<int>(first) == 0x7f800001; }
 
   NNCC_INLINE static Partial* at(int slot, int n) {
-    return at_shared<Partial>(round_up(Tile::SharedBytes, 16)) + slot * N + n;
+    return at_shared<Partial>(Statistic::Offset) + slot * N + n;
   }
 
   template <int Rows, class Acc, class Row, class Has>
@@ -228,6 +242,21 @@ struct ColumnStatistic<Op, decltype(void(Op::Statistic::N))> {
     for (int slot = first + 1; slot <= last; ++slot) total = Kind::merge(total, in(slot));
     return total;
   }
+};
+
+template <class Op>
+struct ColumnStatistic<Op, Nothing> {
+  static constexpr bool Exists = false;
+  template <class Acc, class Finish>
+  NNCC_INLINE static void retain(Acc&, int, int, Finish finish) { finish(); }
+  NNCC_INLINE static void wait_for_memory() {}
+  template <class... Any> NNCC_INLINE static void publish(const Any&...) {}
+  template <int Span, class... Any> NNCC_INLINE static void publish_groups(const Any&...) {}
+  template <int Threads, int Slots, class At>
+  NNCC_INLINE static void of_image(const Op&, At, int, int) {}
+  template <int Threads, int Span> NNCC_INLINE static void of_groups(const Op&, int, int, int, int) {}
+  template <int Threads, class... Any> NNCC_INLINE static void of_pixels(const Any&...) {}
+  template <class SplitK, class... Any> NNCC_INLINE static void of_rows(const Any&...) {}
 };
 
 }  // namespace NNCC_NAMESPACE

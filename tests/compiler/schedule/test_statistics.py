@@ -39,6 +39,7 @@ GIVEN = {
     "gain": normal(24),
     "offset": np.full(24, 300, np.float32),
     "one": [1],
+    "twenties": [-1, 20, 40],
     "sides": [2, 3],
     "starts": [1, 2],
     "ends": [-1, 99],
@@ -99,6 +100,18 @@ CASES = {
     "largest_of_each_pillar": (
         "a = MatMul(x, dense) y = ReduceMax<keepdims = 0>(a, one)",
         ((21, 32, 16), "gemm", {"m": 128, "warps": [2, 2, 1]}, "Maxima"),
+    ),
+    "groups_that_a_reshape_makes": (
+        "a = MatMul(x, dense) r = Relu(a) g = Reshape(r, twenties) y = ReduceMax(g, one)",
+        ((340, 16), "gemm", {"m": 64, "warps": [2, 2, 1]}, "Maxima"),
+    ),
+    "largest_of_a_chained_layer": (
+        "e = Conv(x, point) r = Relu(e) a = Conv(r, back) p = GlobalMaxPool(a) y = Conv(p, out)",
+        ((3, 16, 1, 150), "gemm_chain", {}, "Maxima"),
+    ),
+    "norm_of_a_chained_layer": (
+        f"e = Conv(x, w) r = Relu(e) a = Conv(r, back) {NORM}",
+        ((2, 16, 21, 27), "conv_chain", {}, "Moments"),
     ),
     "mean_of_five_rows": (
         "a = MatMul(x, dense) r = Tanh(a) y = ReduceMean(r, one)",

@@ -10,7 +10,7 @@ from nncc.compiler.ir.scalar import Value
 
 @dataclass(frozen=True)
 class OutputTile:
-    """A block has some rows and columns of one image. Its function `finish` stores them."""
+    """A block has some rows and columns of one image."""
 
     place: Value  # the element that it writes, over the axes below
     images: Axes
@@ -20,3 +20,5 @@ class OutputTile:
     n: int  # a tile's columns
     span: int  # the rows that a warp reduces at once
     shuffles: bool = True  # else one thread reduces a span
+    finish: str = "finish"  # the function that stores the result
+    reuses_memory: bool = False  # the warps meet in the shared memory that held the operands

@@ -7,6 +7,7 @@ from dataclasses import replace
 from nncc.compiler.ir import algebra
 from nncc.compiler.ir.algebra import Symbol
 from nncc.compiler.ir.program.launch import Function, Functor
+from nncc.compiler.ir.program.output_tile import OutputTile
 from nncc.compiler.ir.quantised.levels import fill_of
 from nncc.compiler.ir.rewrite import substitute
 from nncc.compiler.ir.scalar import Value
@@ -52,7 +53,16 @@ def chained(functor: Functor, name: str, chain: Chain, tile: ChainTile) -> Funct
     found = _layer(chain.next, tile.next, pixels)
     functions |= {f"next_{key}": function for key, function in found.items()}
     settings = {**functor.settings, "chain": tile}
-    return replace(functor, functions=functions, settings=settings, output_tile=None)
+    output = functor.output_tile and _output_tile(functor.output_tile, chain, tile.next)
+    return replace(functor, functions=functions, settings=settings, output_tile=output)
+
+
+def _output_tile(first: OutputTile, chain: Chain, shares: Shares) -> OutputTile:
+    """The block's rows are the first layer's, and its columns are all those of the next."""
+    place = substitute(chain.next.place, chain.own.pixels(first.place))
+    shape = first.sides, shares.strips * shares.warp_n, shares.warp_m
+    axes = first.images, first.rows, chain.next.form.n
+    return OutputTile(place, *axes, *shape, finish="next_finish")
 
 
 def _layer(gemm: Gemm, shares: Shares, pixels: Place) -> dict[str, Function]:

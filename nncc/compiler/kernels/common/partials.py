@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from itertools import permutations, takewhile
@@ -124,7 +124,7 @@ class Partials:
         [target], [body] = stage.targets, stage.bodies
         rows = {axis for side in self.sides for axis in side.axes}
         kept = [n for n, axes in enumerate(self.digits) if not rows.issuperset(axes)]
-        axes = {algebra.only_atom(loop.load.index[n]): n for n in kept}
+        axes = {algebra.only_atom(loop.load.index[n] // self._period(n)): n for n in kept}
         own = [axis for axis in target.axes if axis.top != 0]
         is_whole = self.tensor.shape[1] == 1 and loop.centre is None and not others
         if not is_whole or axes.keys() != set(own) or target.size != self.tensor.size:
@@ -132,9 +132,15 @@ class Partials:
         element = elements(1)
         total = scalar.retype(given("partial", FLOAT32, element), loop.total.dtype)
         place = flat(group=self.groups, column=self.tile.columns)
-        at = {axis: algebra.substitute(self.place.index[axes[axis]], place) for axis in own}
+        index = [i // self._period(n) for n, i in enumerate(self.place.index)]
+        at = {axis: algebra.substitute(index[axes[axis]], place) for axis in own}
         value = substitute(pack(expand(body, {loop.total: total}), target.axes), at)
         return Function(value, element, target=substitute(target.at(*target.index), at))
+
+    def _period(self, axis: int) -> int:
+        """The rows of a group, if this axis of the result holds many groups. Else one."""
+        is_reduced = not {*self.digits[axis]}.isdisjoint(self.sides[-1].axes)
+        return self.statistic.loops[0].periods.get(axis, 1) if is_reduced else 1
 
     def _numbers(self, part: Dim) -> Sequence[Dim]:
         return algebra.unflatten(part, [side.parts for side in self.sides])
@@ -151,7 +157,10 @@ class Partials:
             if rows.isdisjoint(axes):
                 at |= spread(axes, loop.load.index[n])
                 continue
-            fresh = {x: scalar.variable("k", x.extent) for x in axes if x not in rows}
+            others = [x for x in axes if x not in rows]
+            if n in loop.periods:
+                at, others = at | spread(others, loop.load.index[n] // self._period(n)), []
+            fresh = {x: scalar.variable("k", x.extent) for x in others}
             at |= {x: variable.dim for x, variable in fresh.items()}
             variables = [x for x in variables if x is not loop.along[n]] + [*fresh.values()]
 
@@ -180,6 +189,8 @@ class Partials:
 
 def partials_of(statistic: Statistic, tile: OutputTile) -> Partials | None:
     """If the statistic runs through all the pixels of an image, or through a GEMM's last rows."""
+    periods = {n: size for n, size in statistic.loops[0].periods.items() if n in statistic.axes}
+    tile, within = _in_groups(tile, periods)
     place, own = tile.place, {*tile.images, *tile.rows, *tile.columns}
     if not isinstance(place, Load) or place.tensor is not statistic.source:
         return None
@@ -187,7 +198,8 @@ def partials_of(statistic: Statistic, tile: OutputTile) -> Partials | None:
     digits = [found for i, size in pairs if (found := _digits(i, size, own)) is not None]
     if len(digits) < place.tensor.rank:
         return None
-    reduced = {x for n in statistic.axes for x in digits[n]} | {x for x in own if x.top == 0}
+    reduced = {x for n in statistic.axes.difference(periods) for x in digits[n]}
+    reduced |= {*within} | {x for x in own if x.top == 0}
     if len(tile.sides) > 1:
         sides = tuple(Side((x,), size) for x, size in zip(tile.rows, tile.sides, strict=True))
         in_images = Partials(statistic, tile, place, tile.images, sides, (*digits,))
@@ -199,6 +211,17 @@ def partials_of(statistic: Statistic, tile: OutputTile) -> Partials | None:
     return (
         Partials(statistic, tile, place, tile.images + outer, (side,), (*digits,)) if rows else None
     )
+
+
+def _in_groups(tile: OutputTile, periods: Mapping[int, int]) -> tuple[OutputTile, Axes]:
+    """Splits a GEMM's last axis of rows if it holds groups, and gives the axis within one."""
+    index = tile.place.index if isinstance(tile.place, Load) and len(tile.sides) == 1 else ()
+    for n, size in periods.items() if index and tile.rows else ():
+        if index[n] == (last := tile.rows[-1]).dim:
+            pair = scalar.variable("group", last.extent // size), scalar.variable("row", size)
+            place = substitute(tile.place, {last: _position(pair)})
+            return replace(tile, place=place, rows=(*tile.rows[:-1], *pair)), pair[1:]
+    return tile, ()
 
 
 def _digits(index: Dim, size: Dim, axes: set[Symbol]) -> Axes | None:

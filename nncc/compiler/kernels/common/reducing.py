@@ -31,7 +31,8 @@ def reducing(
     if not (finish := _finish(functor, partials, stores, layouts)):
         return None
     groups, passes = partials.groups_within(tile.span), min(statistic.numbers, 2)
-    shared = round_up(launch.shared_bytes, 16) + partials.slots * tile.n * 4 * passes**2
+    offset = 0 if tile.reuses_memory else round_up(launch.shared_bytes, 16)
+    shared = max(launch.shared_bytes, offset + partials.slots * tile.n * 4 * passes**2)
 
     # Each pass takes two instructions for a term, and three shuffles for a warp's column.
     terms, columns = prod(tile.sides) * tile.n, partials.slots * tile.n
@@ -47,8 +48,9 @@ def reducing(
     )
 
     settings = {"kind": statistic.kind, "n": tile.n, "slots": partials.slots, "groups": groups}
+    settings |= {"width": finish.element.high + 1, "offset": offset}
     sizes = {"group_rows": volume(partials.sides[0].axes)} if len(tile.sides) == 1 else {}
-    functions = {"finish": finish, "store_partial": keep}
+    functions = {tile.finish: finish, "store_partial": keep}
     functor = replace(
         functor,
         settings={**functor.settings, "statistic": settings},
@@ -67,7 +69,7 @@ def _finish(
     functor: Functor, partials: Partials, stores: bool, layouts: Layouts
 ) -> Function | None:
     """It returns the terms. Where it stores a result, they are those of the rounded result."""
-    finish, statistic = functor.functions["finish"], partials.statistic
+    finish, statistic = functor.functions[partials.tile.finish], partials.statistic
     place, element, source = finish.target, finish.element, statistic.source
     assert isinstance(place, Load)
     stored = given("stored", source.dtype, element, convert=True)

@@ -31,6 +31,7 @@ class Loop:
     variables: Axes
     load: Load  # over those
     along: Mapping[int, Symbol]  # the tensor's axes that one of them runs through
+    periods: Mapping[int, int]  # of those, the ones that hold many groups, and the size of a group
     term: Value  # over the tensor's own axes
     present: Value  # over the same: whether there is a term
     centre: Value | None
@@ -78,7 +79,9 @@ def statistic_of(stage: Stage, program: Program) -> Statistic | None:
         return None
     totals = [x for x in scalar.walk(*stage.bodies) if isinstance(x, Reduce)]
     loops = [loop for x in totals if (loop := _loop(x, program))]
-    alike = {(x.load.tensor, x.term, x.present, x.total.operator) for x in loops}
+    alike = {
+        (x.load.tensor, x.term, x.present, x.total.operator, *x.periods.items()) for x in loops
+    }
     if len(alike) != 1 or len(loops) < len(totals) or program.counts_of(stage):
         return None
     source = loops[0].load.tensor
@@ -104,15 +107,18 @@ def _loop(total: Reduce, program: Program) -> Loop | None:
     if load is None or not scalar.is_number(load.inside, 1):
         return None
     runs = dict(_runs(load, variables, {*program.dimensions}))
+    periods = dict(_periods(load, variables, runs))
     at = {x: tensor.axes[n].dim - (load.index[n] - x.dim) for n, x in runs.items()}
+    at |= {x: tensor.axes[n].dim % x.extent for n, x in periods.items()}
     term = swap(term, load, _element(tensor))
     if not term.symbols <= {_ELEMENT, *at, *program.dimensions}:
         return None
     if any(x.tensor is tensor for x in loads(term)):
         return None
-    along = {n: x for n, x in runs.items() if x in variables}
+    along = {n: x for n, x in (runs | periods).items() if x in variables}
     present = scalar.inside([at[x] for x in along.values()], [x.extent for x in along.values()])
-    return Loop(total, variables, load, along, substitute(term, at).cast(FLOAT32), present, centre)
+    sizes, term = {n: x.high + 1 for n, x in periods.items()}, substitute(term, at).cast(FLOAT32)
+    return Loop(total, variables, load, along, sizes, term, present, centre)
 
 
 def _runs(load: Load, variables: Axes, sizes: set[Symbol]) -> Iterator[tuple[int, Symbol]]:
@@ -123,6 +129,18 @@ def _runs(load: Load, variables: Axes, sizes: set[Symbol]) -> Iterator[tuple[int
             is_cropped = x in variables and algebra.symbols(index - x.dim) <= sizes
             if is_cropped or (index, extent) == (x.dim, x.extent):
                 yield n, x
+
+
+def _periods(
+    load: Load, variables: Axes, runs: Mapping[int, Symbol]
+) -> Iterator[tuple[int, Symbol]]:
+    """Each other axis whose last digit is a loop's variable, as where a Reshape makes groups."""
+    for x in (x for x in variables if isinstance(x.extent, int)):
+        match [n for n, index in enumerate(load.index) if x in algebra.symbols(index)]:
+            case [n] if n not in runs and load.tensor.shape[n] % x.extent == 0:
+                first = load.index[n] - x.dim
+                if first % x.extent == 0 and x not in algebra.symbols(first):
+                    yield n, x
 
 
 def _deviation(total: Reduce) -> tuple[Value, Value | None]:

@@ -84,7 +84,8 @@ def convolving(convolution: Convolution, problem: Problem, tile: Tile) -> list[L
     if not pool and row.extent % convolution.fold == 0:
         axes = window.images, (window.y.position, window.x.position), window.n
         shape = (tile.m // tile.width, tile.width), tile.n, tile.warp_m
-        functor = replace(functor, output_tile=OutputTile(convolution.place, *axes, *shape))
+        output = OutputTile(convolution.place, *axes, *shape, reuses_memory=True)
+        functor = replace(functor, output_tile=output)
     last = pool.window if pool else window
     sides = zip(last.sizes.values(), stored(problem, tile.m // tile.width, tile.width), strict=True)
     places = volume(window.images) * algebra.product(ceil_div(*side) for side in sides)

@@ -74,7 +74,9 @@ def _output_tile(gemm: Gemm, tile: Tile) -> OutputTile | None:
     if tile.split_k > 1 or tile.mma.accumulator_bytes != 4:
         return None
     form, span = gemm.form, tile.warp_m if tile.slices == 1 else 16
-    return OutputTile(gemm.place, form.batch, form.m, form.n, (tile.m,), tile.n, span)
+    return OutputTile(
+        gemm.place, form.batch, form.m, form.n, (tile.m,), tile.n, span, reuses_memory=True
+    )
 
 
 def tiled(gemm: Gemm, problem: Problem, tile: Tile, exact: bool = True) -> list[Launch]:
