@@ -39,6 +39,7 @@ GIVEN = {
     "gain": normal(24),
     "offset": np.full(24, 300, np.float32),
     "one": [1],
+    "rows": [-1, 16],
     "twenties": [-1, 20, 40],
     "sides": [2, 3],
     "starts": [1, 2],
@@ -104,6 +105,10 @@ CASES = {
     "groups_that_a_reshape_makes": (
         "a = MatMul(x, dense) r = Relu(a) g = Reshape(r, twenties) y = ReduceMax(g, one)",
         ((340, 16), "gemm", {"m": 64, "warps": [2, 2, 1]}, "Maxima"),
+    ),
+    "groups_that_the_input_has": (
+        "f = Reshape(x, rows) a = Gemm(f, dense) g = Reshape(a, twenties) y = ReduceMean(g, one)",
+        ((17, 20, 16), "gemm", {"m": 64, "warps": [2, 2, 1]}, "Sums"),
     ),
     "largest_of_a_chained_layer": (
         "e = Conv(x, point) r = Relu(e) a = Conv(r, back) p = GlobalMaxPool(a) y = Conv(p, out)",

@@ -214,10 +214,13 @@ def partials_of(statistic: Statistic, tile: OutputTile) -> Partials | None:
 
 
 def _in_groups(tile: OutputTile, periods: Mapping[int, int]) -> tuple[OutputTile, Axes]:
-    """Splits a GEMM's last axis of rows if it holds groups, and gives the axis within one."""
+    """If a GEMM's rows hold such groups, the axes within one. Its last axis may be split."""
     index = tile.place.index if isinstance(tile.place, Load) and len(tile.sides) == 1 else ()
     for n, size in periods.items() if index and tile.rows else ():
-        if index[n] == (last := tile.rows[-1]).dim:
+        for within in (tile.rows[first:] for first in range(len(tile.rows))):
+            if volume(within) == size and index[n] % size == _position(within):
+                return tile, within
+        if (last := tile.rows[-1]).extent % size == 0 and index[n] % size == last.dim % size:
             pair = scalar.variable("group", last.extent // size), scalar.variable("row", size)
             place = substitute(tile.place, {last: _position(pair)})
             return replace(tile, place=place, rows=(*tile.rows[:-1], *pair)), pair[1:]
