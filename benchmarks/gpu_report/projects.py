@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from benchmarks.incremental import ROOT
-from benchmarks.models import chains, networks, stacks
+from benchmarks.models import chains, networks, stacks, statistics
 from benchmarks.models.architectures import Architecture, decoder
 from benchmarks.models.decoders import STATES, llama, merged
 from benchmarks.models.detectors import pyramid_pools, yolo11_head
@@ -343,6 +343,20 @@ FAMILIES = [
     Recipe("noise", noise, "philox", {"capacities": {"steps": 500}}),
     Recipe("four_bits_tiled", partial(four_bit_product, 150, 264, 416), "gemm<", FP16),
     Recipe("reduce", rows, " reduce<"),
+    Recipe(
+        "statistics",
+        statistics.normalised_layers,
+        r"(?s)store_pixel.*Reduction<MaskedMoments",
+        DIRECT | FP16,
+        {"method": "epilogue"},
+    ),
+    Recipe(
+        "statistics_of_pools",
+        statistics.pooled_layers,
+        r"(?s)Reduction<Sums.*depthwise_tiled<",
+        TF32,
+        {"strip": 4, "width": 4},
+    ),
     Recipe("reduce_split", normalisation, "_parts_op", BATCH | FP16, {"method": "parts"}),
     Recipe("megakernel_blocks", squeeze_and_excite, r"Blocks=\*/8>\(", FP16),
     Recipe("megakernel_branches", small_branches, r"each quarter(.*\n)*.*FirstWarp", FP16),

@@ -13,13 +13,14 @@ from nncc.plan.manifest import read_manifest
 
 # What runs every time. The tests below hold the first list to every kernel, and the second to every
 # template that places its own wait for the launch before it, or uses a cluster.
-ON_ORIN = """pool_chain stack prologue
+ON_ORIN = """statistics statistics_of_pools
+    pool_chain stack prologue
     fp16 fp32 tf32 conv_fp16 conv_int8 conv_pool_int8 winograd_f2 expand_and_filter
     inverted_residual_int8 depthwise pool attention_fp32 integer_products four_bits_tiled
     gemv_four_bits gemv_eight_bits gemv_integers decoder noise reduce megakernel_block sort scan
     scatter suppression training_fp16 training_adamw hybrid_decoder conv_pool_bf16 float8
     attention_32_rows"""
-ON_THOR = """pool_chain
+ON_THOR = """statistics_of_pools pool_chain
     cluster_of_4 megakernel_cluster conv_fp16 winograd_f2 inverted_residual_int8 depthwise
     pool rnn decoder stack training_fp16 float8"""
 QUICK = {"sm_87": ON_ORIN.split(), "sm_110": ON_THOR.split()}
