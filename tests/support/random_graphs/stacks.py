@@ -12,6 +12,9 @@ def stacked_layers(draft, x, shape):
             continue
         group = channels if kind == "depthwise" else 1
         filters = channels if group > 1 else pick([8, 11, 20, 24, 48])
+        if made[1:] and channels % 4 == 0 and draft.rng.random() < 0.25:
+            group = pick([2, 4, channels // 4, channels])
+            filters = group * pick([1, 2, 4, 8] if group < 16 else [2])
         taps = [pick([1, 3, 3, 5] if group > 1 else [1, 1, 1, 3]) for _ in sides]
         dilations, strides = ([pick([1, 1, 1, 2]) for _ in sides] for _ in range(2))
         pads = [n // 2 * step for n, step in zip(taps, dilations, strict=True)] * 2

@@ -66,9 +66,9 @@ class Steps:
     def functor(self) -> Functor:
         steps = [*self.all()]
         functions = {
-            f"{k}_{n}": x for n, step in enumerate(steps) for k, x in step.functions.items()
+            f"{n}_{k}": x for n, step in enumerate(steps) for k, x in step.functions.items()
         }
-        functions["finish"] = functions.pop(f"finish_{len(steps) - 1}")
+        functions["finish"] = functions.pop(f"{len(steps) - 1}_finish")
         settings, last = {"steps": steps, "patches": self.tile.patches}, self.stack.layers[-1]
         sizes = last.window.sizes | {"channels": last.n.extent}
         return Functor("stack", settings, sizes, functions, output_tile=self.output_tile())

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import assert_close, compiled, normal, onnxruntime_run
+from support import assert_close, compiled, normal, offered, onnxruntime_run, write_tuning
 
 import nncc
 from benchmarks.models import stacks
@@ -100,6 +100,53 @@ def test_an_overflow_between_two_layers_is_a_fault(tmp_path, longest):
     write_project(compiled(stacks.first_layers(shape := (1, 3, 30, 30)), **ORIN), tmp_path)
     with Session(tmp_path, "cpu", runs=1) as session, pytest.raises(NnccError, match="for fp16"):
         session.run({"x": np.full(shape, 6e4, np.float32)})
+
+
+def test_an_infinity_reaches_only_what_the_model_gives_it_to(tmp_path, longest):
+    """B has zeros for a tap of the first layer, for padded channels, and for other groups."""
+    longest(4, 5)
+    model = stacks.network(
+        f"a = Conv<strides = [2, 2], {stacks.SAME}>(x, w1) t = Mul(a, gates) r = Relu(t) "
+        f"b = Conv<group = 12, {stacks.SAME}>(r, w2) c = Conv<group = 4>(b, w3) "
+        f"d = Conv<group = 8, {stacks.SAME}>(c, w4) y = Conv<group = 16>(d, w5)",
+        shape := (1, 3, 24, 28),
+        ["y"],
+        w1=(12, 3, 3, 3),
+        gates=(12, 1, 1),
+        w2=(12, 1, 3, 3),
+        w3=(8, 3, 1, 1),
+        w4=(16, 1, 3, 3),
+        w5=(16, 1, 1, 1),
+    )
+    result = compiled(model, **ORIN)
+    assert layers_of(result.plan) == [4]
+    write_project(result, tmp_path)
+    with Session(tmp_path, "cpu", runs=1) as session:
+        for place in (0, 0, 6, 8), (0, 1, 12, 13), (0, 2, 23, 27):
+            x = normal(*shape)
+            x[place] = np.inf
+            got, want = session.run({"x": x})["y"], onnxruntime_run(model, {"x": x})["y"]
+            finite = np.isfinite(want)
+            np.testing.assert_array_equal(got[~finite], want[~finite])
+            assert_close(got[finite], want[finite], "fp16")
+
+
+@pytest.mark.parametrize("method", ["stack", "separable", "apart"])
+def test_a_tuning_file_chooses_among_the_methods(tmp_path, method):
+    model = stacks.network(
+        f"a = Conv(x, w1) s = Softmax<axis = 1>(a) b = Conv<group = 32, {stacks.SAME}>(s, w2) "
+        "c = Conv(b, w3) y = Softmax<axis = 1>(c)",
+        (1, 8, 40, 40),
+        ["y"],
+        w1=(32, 8, 1, 1),
+        w2=(32, 1, 3, 3),
+        w3=(24, 32, 1, 1),
+    )
+    methods = offered(model, "method", **ORIN)
+    [choices] = (x for x in methods if "stack" in {str(y.configuration) for y in x})
+    chosen = [x for x in choices if str(x.configuration) == method]
+    plan = compiled(model, tuning=write_tuning(tmp_path / "tuning.json", chosen), **ORIN).plan
+    assert {x.kind for x in plan.launches} & {"stack", "separable"} == {method} - {"apart"}
 
 
 def test_the_first_layers_result_is_never_stored():
