@@ -13,7 +13,7 @@ from benchmarks.models.layers import weights
 from nncc.tools.verify import verify
 
 ORIN = {"device": "orin-nano", "precision": "fp16"}
-RANGES = {"batch": "1..2", "height": "32..640/32", "width": "32..640/32"}
+RANGES = {"batch": "1..2", "height": "32..640", "width": "32..640"}
 
 
 def running(plan, node):
@@ -24,7 +24,7 @@ def running(plan, node):
 def test_the_last_layers_write_the_scores_and_one_launch_the_boxes(dims):
     result = compiled(yolo11_head(("batch", 3, "height", "width")), dims=dims, **ORIN)
     plan, anchors = result.plan, 2 * 8400
-    [boxes] = [x for x in plan.launches if not x.mma]
+    [boxes] = [x for x in plan.launches if x.kind in ("map", "reduce")]
     assert all(running(plan, x) == [boxes] for x in ("shares", "expected", "boxes"))
     assert boxes.bytes <= anchors * (64 * 2 + 4 * 4) + 8400 * 5 * 4  # with any table of anchors
     for level in range(3):
@@ -36,10 +36,20 @@ def test_the_last_layers_write_the_scores_and_one_launch_the_boxes(dims):
     assert "load<8>(sides0" in code and not re.search(r"sides\d(_out)?\[", code)
 
 
+def test_int8_leaves_the_expectation_in_floats(tmp_path):
+    model = yolo11_head((1, 3, 64, 64), channels=16, classes=8)
+    np.savez(data := tmp_path / "data.npz", x=normal(1, 3, 64, 64))
+    options = ORIN | {"precision": "int8", "calibrate": data, "max_error": 1}
+    plan = nncc.build(model, tmp_path / "project", **options).plan
+    [boxes] = running(plan, "expected")
+    assert running(plan, "shares") == [boxes] and running(plan, "box0")[0].mma == "int8"
+    assert not any("Quantize" in node and "shares" in node for node in boxes.nodes)
+
+
 def test_a_head_gives_the_right_boxes_at_any_size(tmp_path):
     model = yolo11_head(("batch", 3, "height", "width"), channels=8, classes=8)
-    cases = ({"x": normal(*shape)} for shape in ((2, 3, 64, 96), (1, 3, 32, 32)))
-    dims = RANGES | {"height": "32..96/32", "width": "32..96/32"}
+    cases = ({"x": normal(*shape)} for shape in ((2, 3, 61, 90), (1, 3, 32, 32)))
+    dims = RANGES | {"height": "32..96", "width": "32..96"}
     check(tmp_path, model, *cases, dims=dims, **ORIN)
 
 
