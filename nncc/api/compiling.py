@@ -79,6 +79,10 @@ def notes_of(planned: Planned) -> tuple[str, ...]:
         count = f"{len(names)} layers run" if names[1:] else "1 layer runs"
         more = ", and more that README.md lists" * (len(names) > _LISTED)
         notes.append(f"{count} in {precision} because {reason}: {', '.join(names[:_LISTED])}{more}")
+    if not planned.measured and any(x.block for y in plan.launches for x in y.roundings):
+        notes.append(
+            "activations are rounded to bytes, and only noise has tested that: add --golden"
+        )
     if not is_linked_in(plan):
         reading = f"give weights.bin to {plan.name}_create_streamed"
         notes.append(f"the weights are too large to link into the library: {reading}")

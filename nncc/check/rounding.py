@@ -6,7 +6,7 @@ as on the device. Overflow is not imitated, because the device reports it as a f
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -46,6 +46,27 @@ class FloatFormat:
         rounded, bits = self.round(values), np.asarray(values).view(np.uint32)
         lucky = (rounded == values) & (bits & 0xFFF != 0)
         return np.where(lucky, (bits ^ np.uint32(1 << 23 - self.bits)).view(np.float32), rounded)
+
+
+@dataclass(frozen=True)
+class BlockFormat:
+    """Signed bytes, with a scale for each block of the last axis from its largest magnitude."""
+
+    block: int
+    fewest_rows: int = 1  # with fewer, another launch runs the node, and does not round so
+    largest: int = 127
+
+    def coarser(self, bits: int) -> "BlockFormat":
+        return BlockFormat(self.block, self.fewest_rows, self.largest >> bits)
+
+    def round(self, values: Array) -> Array:
+        if values.size < self.fewest_rows * values.shape[-1]:
+            return values
+        blocks = values.reshape(-1, self.block)
+        scales = np.abs(blocks).max(1, keepdims=True) / np.float32(self.largest)
+        with np.errstate(invalid="ignore"):  # An infinity makes its whole block NaN.
+            levels = np.rint(blocks / np.maximum(scales, np.finfo(np.float32).tiny))
+            return np.asarray(levels * scales).reshape(values.shape)
 
 
 FORMATS = {"float16": FloatFormat(10, 2**-24), "bfloat16": FloatFormat(7), "tf32": FloatFormat(10)}
@@ -90,6 +111,7 @@ class Roundings:
     results: frozenset[str] = frozenset()  # the nodes whose results are rounded
     winograd: frozenset[str] = frozenset()  # the nodes whose operands are transformed first
     clamped: frozenset[str] = frozenset()  # the nodes and tensors that may hold a mask's fill
+    blocks: Mapping[str, BlockFormat] = field(default_factory=dict)  # of nodes' first operands
 
     @classmethod
     def of(cls, plan: Plan) -> Self:
@@ -109,12 +131,28 @@ class Roundings:
             frozenset(
                 [*(x.node for x in nodes if x.clamped), *(x.name for x in views if x.clamped)]
             ),
+            _block_formats(plan),
         )
+
+    def in_blocks(self, node: NodeProto, inputs: Sequence[Any], fewer: int = 0) -> list[Any]:
+        """The node's inputs, of which the plan may round the first to bytes."""
+        if not self.blocks or not (found := self.blocks.get(protos.describe(node))):
+            return list(inputs)
+        rounded = found.coarser(fewer).round(np.asarray(wide(inputs[0])))
+        return [in_place_of(inputs[0], rounded), *inputs[1:]]
 
     def of_node(self, node: NodeProto, origin: NodeProto) -> FloatFormat | None:
         """Within an ONNX function, only the matrix products are taken to run in low precision."""
         inherits = node is origin or is_sum(node)
         return self.nodes.get(protos.describe(origin)) if inherits else None
+
+
+def _block_formats(plan: Plan) -> dict[str, BlockFormat]:
+    """A decoder has a branch for one token, whose GEMVs read floats."""
+    pairs = [(x, launch.when) for launch in plan.launches for x in launch.roundings]
+    rounding = {(x.node, when) for x, when in pairs if x.block}
+    branching = {x.node for x, when in pairs if (x.node, when) not in rounding}
+    return {x.node: BlockFormat(x.block, 1 + (x.node in branching)) for x, _ in pairs if x.block}
 
 
 @dataclass(frozen=True)
@@ -129,7 +167,7 @@ class Rounder:
             return list(inputs)
         return [
             self.apply(x, precision or SUM) if is_real(x) and (n == 0 or x.size > 1) else x
-            for n, x in enumerate(inputs)
+            for n, x in enumerate(self.plan.in_blocks(node, inputs, self.fewer))
         ]
 
     def results(self, node: NodeProto, origin: NodeProto, results: Sequence[Any]) -> list[Any]:

@@ -16,17 +16,19 @@ from nncc.base.dtypes import (
     is_byte,
     is_float,
 )
-from nncc.compiler.arithmetic import product_nodes
+from nncc.compiler.arithmetic import product_nodes, product_origins
 from nncc.compiler.ir import algebra
 from nncc.compiler.ir.algebra import Dim, high
 from nncc.compiler.ir.calls import Length
 from nncc.compiler.ir.node import Node
 from nncc.compiler.ir.persistent import Persistent, Update
-from nncc.compiler.ir.products import volume
+from nncc.compiler.ir.products import product_in, volume
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.labels import Labels
 from nncc.compiler.ir.program.launch import Launch
+from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.program.traversal import reachable
+from nncc.compiler.ir.quantised.blocks import rounded_rows_in
 from nncc.compiler.ir.scalar import Lookup, Reduce, as_scaled, walk
 from nncc.compiler.ir.tensor import Input, Load, Map, Merged, Pinned, Tensor, loads
 from nncc.compiler.kernels.common.footprints import (
@@ -107,10 +109,14 @@ class Accounts:
             to = _FORMATS.get(self.program.retyped[x], "float16")
             operands |= {y: to for y in launch.nodes if x.names.intersection(y.inputs)}
         masked = {x.origin for x in self.program.clamped.difference(viewed) if x in launch.targets}
-        return tuple(
-            Rounding(str(x), to, x in masked, x in operands, x in results, self._scaled.get(x, ()))
-            for x, to in (operands | results).items()
-        )
+        stages = (x for target in launch.targets for x in self.program.writers.get(target, ()))
+        blocks = dict(self._blocks[x] for x in stages if x in self._blocks)
+
+        def rounding(x: Node, to: Format) -> Rounding:
+            more = self._scaled.get(x, ()), blocks.get(x, 0)
+            return Rounding(str(x), to, x in masked, x in operands, x in results, *more)
+
+        return tuple(rounding(*pair) for pair in (operands | results).items())
 
     def _usual_reads(self, launch: Launch) -> defaultdict[Tensor, list[Load]]:
         """By buffer, all its accesses but those that recompute a result which is not finite."""
@@ -170,6 +176,15 @@ class Accounts:
             for stage, precision in self.program.precisions.items()
             for node in products.intersection(stage.nodes)
         }
+
+    @cached_property
+    def _blocks(self) -> dict[Stage, tuple[Node, int]]:
+        """For a product whose activations become bytes, its node and how many share a scale."""
+        products = ((x, product_in(x.bodies[0])) for x in self.program.stages if x.form)
+        found = [(x, y, rounded_rows_in(y)) for x, y in products if y is not None]
+        sizes = [(x, y.variables, rows.block) for x, y, rows in found if rows is not None]
+        origins = product_origins(self.program) if sizes else {}
+        return {stage: (origins[k], block) for stage, k, block in sizes}
 
     @cached_property
     def _scaled(self) -> dict[Node, tuple[str, ...]]:

@@ -7,10 +7,11 @@ from nncc.base.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32, computed_as
 from nncc.base.options import Options, Precision, Raised
 from nncc.compiler.ir import algebra, scalar
 from nncc.compiler.ir.node import Node
-from nncc.compiler.ir.products import volume
+from nncc.compiler.ir.products import Axes, volume
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.program.traversal import reachable
+from nncc.compiler.ir.quantised.blocks import rounded_rows_in
 from nncc.compiler.ir.quantised.levels import dequantised
 from nncc.compiler.ir.scalar import Product
 from nncc.compiler.ir.tensor import Map
@@ -71,8 +72,17 @@ def product_nodes(program: Program) -> set[Node]:
     return {node for node in found if node}
 
 
+def product_origins(program: Program) -> dict[Axes, Node]:
+    """The node of each product, by the variables of its sum, which fusion leaves as they are."""
+    maps = (x for x in reachable(program.results) if isinstance(x, Map))
+    found = ((y, x.origin) for x in maps for y in scalar.walk(x.body))
+    return {y.variables: node for y, node in found if isinstance(y, Product) and node}
+
+
 def _precision(program: Program, stage: Stage, product: Product) -> Precision | None:
     """None for doubles and wide integers, which no flag changes."""
     if product.dtype == INT32:
         return "int8" if all(map(dequantised, product.factors)) else None
+    if rounded_rows_in(product) is not None:
+        return "int8"
     return program.precisions.get(stage, "fp32") if computed_as(product.dtype) == FLOAT32 else None

@@ -14,6 +14,7 @@ from nncc.compiler.link import Compiled, link
 from nncc.compiler.onnx.graph import Model
 from nncc.compiler.onnx.lower import lower
 from nncc.compiler.onnx.registry import load_plugins
+from nncc.compiler.passes.blockwise import round_activations
 from nncc.compiler.passes.compose import compose_layers
 from nncc.compiler.passes.expectations import fuse_expectations
 from nncc.compiler.passes.faults import find_faults
@@ -56,6 +57,7 @@ def passes(options: Options, tuning: Tuning) -> dict[str, Callable[[Program], Pr
         "transposed": transpose_attention,
         "order": order_updates,
         "precision": partial(choose_precision, options=options),
+        "blockwise": partial(round_activations, options=options, target=target),
         "layout": choose_layouts,
         "padding": pad_channels,
         "select": partial(select_kernels, target=target, tuning=tuning),

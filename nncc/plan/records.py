@@ -154,6 +154,7 @@ class Rounding:
     operands: bool = True
     result: bool = True
     loads: tuple[str, ...] = ()  # operands that it rounds before it applies the model's scale
+    block: int = 0  # if any, each so many of its first operand's last axis become scaled bytes
 
 
 @dataclass(frozen=True)

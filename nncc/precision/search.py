@@ -29,7 +29,8 @@ from nncc.errors import NnccError
 from nncc.plan import Plan
 from nncc.precision import floats
 from nncc.precision.data import Data, calibration_data, golden_data
-from nncc.precision.int8.choice import is_quantised, needs_calibration, quantise, surveyed
+from nncc.precision.int8 import blocks
+from nncc.precision.int8.choice import needs_calibration, quantise, quantises_activations, surveyed
 from nncc.precision.ranking import fewest
 
 # The search aims at this share of the bound, since a device rounds a little otherwise than the
@@ -100,7 +101,7 @@ class Search:
             model, options = quantise(self._data, options, reducible, aim)
         self.progress("compiling", 0, 0)
         planned = compile_as_recorded(model, options, self.watch)
-        if is_quantised(self.given) and (options.calibrate or options.keep_fp16):
+        if self._is_settled(planned.plan) and (options.calibrate or options.keep_fp16):
             note = "the model is quantised already, so --calibrate and --keep-fp16 have no effect"
             planned = replace(planned, notes=(*planned.notes, note))
         return planned
@@ -115,7 +116,8 @@ class Search:
             # In int8, the margin below the bound is there for what fp16 adds.
             aim = bound if planned.model is not self.given else AIM * bound
             if not more and not self.shipped and worst.error > aim:
-                more = self._for_accuracy(planned, worst, bound)
+                more = blocks.to_raise(planned.plan, worst.data, aim, worst.error)
+                more = more or self._for_accuracy(planned, worst, bound)
             if not more and worst.error > bound:
                 raise self._beyond(planned, worst, bound)
             if not more:
@@ -126,27 +128,43 @@ class Search:
     def within_range(
         self, planned: Planned, noise: Sequence[Arrays], peaks: Mapping[str, float]
     ) -> Planned:
-        """Noise says nothing of accuracy, so only what leaves fp16's range on it is raised."""
-        more = self._too_large(planned, peaks, _NOISE)
-        if (tiny := floats.too_small(peaks)) and not self._data and not more:
-            plan = planned.plan
+        """Noise cannot prove accuracy. So it raises only what it shows to fail.
+
+        That is what leaves fp16's range, and the bytes that no data has vouched for.
+        """
+
+        def verdict_on(simulation: Simulation, task: str) -> _Verdict:
             baseline = Baseline(self.reference, plan)
             data = golden_data(plan, baseline, Cases.holding(noise), self.progress)
+            return _Verdict(
+                data := replace(data, title=_NOISE), *data.measure(simulation, task).worst()
+            )
+
+        plan, bound = planned.plan, planned.plan.max_error or 0
+        more = self._too_large(planned, peaks, _NOISE)
+        if (tiny := floats.too_small(peaks)) and not self._data and not more:
             roundings = Roundings(dict.fromkeys(tiny, FORMATS["float16"]), {})
             simulation = Simulation(self.reference, roundings, plan.carried)
-            verdict = _Verdict(data, *data.measure(simulation, "checking ranges").worst())
-            if verdict.error > (plan.max_error or 0):
+            if verdict_on(simulation, "checking ranges").error > bound:
                 reason = f"values fall below fp16's range on {_NOISE}"
                 more = self._fresh(planned, (Raised(name, "fp32", reason) for name in tiny))
+        if not (more or self._data or self.shipped) and Roundings.of(plan).blocks:
+            verdict = verdict_on(self._simulation(planned), "measuring the error")
+            if verdict.error > AIM * bound:
+                more = blocks.to_raise(plan, verdict.data, AIM * bound, verdict.error)
         return self._raising(planned, more) if more else planned
 
     @cached_property
     def reference(self) -> Reference:
         return Reference(self.given, load_plugins(self.options.plugins).references)
 
+    def _is_settled(self, plan: Plan) -> bool:
+        """Whether the model itself has chosen all the activations that are bytes."""
+        return quantises_activations(self.given) and not Roundings.of(plan).blocks
+
     def _read(self, plan: Plan) -> None:
         baseline, path = Baseline(self.reference, plan), self.options.calibrate
-        if path and not is_quantised(self.given):
+        if path and not self._is_settled(plan):
             images = self.options.images
             self._data.append(calibration_data(plan, baseline, path, images, self.progress))
         if self.golden:

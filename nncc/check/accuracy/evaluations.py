@@ -137,9 +137,9 @@ class _Rounder(Tracer):
         self, node: NodeProto, origin: NodeProto, inputs: Sequence[Any], evaluate: Evaluate
     ) -> Sequence[Any]:
         digits, call = self.plan.of_node(node, origin), protos.describe(origin)
-        operands = list(inputs)
+        operands = self.plan.in_blocks(node, inputs)
         for n in multiplied(node, inputs) if digits and call in self.plan.operands else ():
-            operands[n] = _rounded(inputs[n], digits)
+            operands[n] = _rounded(operands[n], digits)
         results = evaluate(operands)
         if self.peaks:
             self.peaks.node(node, origin, inputs, results)

@@ -2,6 +2,7 @@
 
 from nncc.compiler.kernels import custom
 from nncc.compiler.kernels.attention import family as attention
+from nncc.compiler.kernels.blockwise import family as blockwise
 from nncc.compiler.kernels.chain import family as chain
 from nncc.compiler.kernels.common.candidate import Family
 from nncc.compiler.kernels.conv import family as conv
@@ -19,6 +20,7 @@ from nncc.compiler.kernels.winograd import family as winograd
 
 FAMILIES = (
     Family(attention.candidates, attention.layout_preferences),
+    Family(blockwise.candidates, blockwise.layout_preferences),
     Family(wgrad.candidates, wgrad.layout_preferences),
     Family(gemm.candidates, gemm.layout_preferences),
     Family(gemv.candidates),

@@ -25,8 +25,8 @@ def choose_precision(program: Program, options: Options) -> Program:
     """
     precision = "fp16" if options.precision == "int8" else options.precision  # for all else
     named = {x.name: x.reason for x in options.raised if x.to == "fp32"}
-    named |= dict.fromkeys(_matched(program, options.keep_fp32), "of --keep-fp32")
-    kept = _named_stages(program, named)
+    named |= dict.fromkeys(matched(program, "--keep-fp32", options.keep_fp32), "of --keep-fp32")
+    kept = named_stages(program, named)
     multiplying = {stage: found for stage in program.stages if (found := _products(stage))}
     wanted = {stage: _own_precision(found) or precision for stage, found in multiplying.items()}
     only_bf16 = SIXTEEN_BITS.keys() & wanted.values() == {"bf16"}
@@ -98,17 +98,17 @@ def _shared_factors(program: Program, reduced: Container[Stage]) -> list[Tensor]
     return [x for x, stages in readers.items() if all(stage in reduced for stage in stages)]
 
 
-def _matched(program: Program, patterns: Sequence[str]) -> list[str]:
+def matched(program: Program, flag: str, patterns: Sequence[str]) -> list[str]:
     if not patterns:
         return []
     origins = (x.origin for x in program.named.values() if isinstance(x, Tensor))
     nodes = (node for stage in program.stages for node in stage.nodes)
     known = {*program.named, *(x.name for x in origins if x)}
     known = known.union(*((node.name, *node.inputs, *node.outputs) for node in nodes)) - {""}
-    return [x for glob in patterns for x in matching("--keep-fp32", "node or tensor", glob, known)]
+    return [x for glob in patterns for x in matching(flag, "node or tensor", glob, known)]
 
 
-def _named_stages(program: Program, reasons: Mapping[str, str]) -> dict[Stage, str]:
+def named_stages(program: Program, reasons: Mapping[str, str]) -> dict[Stage, str]:
     """Those with a node that is named, or that reads or writes a tensor which is, and why."""
     return {
         stage: reasons[name]

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 from nncc.base.dtypes import FLOAT32, computed_as
 from nncc.compiler.ir import scalar
-from nncc.compiler.ir.algebra import Symbol
 from nncc.compiler.ir.program.launch import Function, Functor
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.program.storage import Layouts
@@ -21,6 +20,7 @@ from nncc.compiler.kernels.common.formulas import arithmetic, rounding_cost
 from nncc.compiler.kernels.common.functors import elements, given, inlined, parameter
 from nncc.compiler.kernels.reduce.arrangement import vectorised
 from nncc.compiler.kernels.reduce.functor import in_thread_group
+from nncc.compiler.kernels.reduce.normalisations import statistics_in
 
 MOST_STATISTICS = 2  # such as a row's mean and variance
 REGISTERS = 40  # of a thread, for the vectors on their way and the statistics of its rows
@@ -50,7 +50,7 @@ def with_prologue(functor: Functor, stage: Stage, layouts: Layouts, keeps: bool)
     fill = fill_of(loader.value) if loader.value.dtype == body.dtype else 0
     value = expand(loader.value, {x: scalar.where(x.inside, inlined(body, x), fill) for x in read})
     along_row = {x for x in value.symbols if x is loader.element or x.name == "k"}
-    statistics = _statistics(value, along_row)
+    statistics = statistics_in(value, along_row)
     moves = (parameter("statistics", MOST_STATISTICS).dim,)
     value = expand(
         value, {x: Variable(x.dtype, f"statistics[{n}]", moves) for n, x in enumerate(statistics)}
@@ -115,17 +115,6 @@ def _counted(functor: Functor, layouts: Layouts) -> Functor:
     usage = replace(usage, counts=counts, dram_bytes=usage.dram_bytes + stored)
     settings = {**functor.settings, "has_prologue": True}
     return replace(functor, usage=usage, settings=settings, prologue=None)
-
-
-def _statistics(root: Value, along_row: set[Symbol]) -> list[Value]:
-    """The largest parts of the formula that hold a reduction, and do not change along the row."""
-    found, stack = dict[Value, None](), [root]
-    while stack:
-        if (x := stack.pop()).symbols.isdisjoint(along_row):
-            found |= {x: None} if _reduces(x) else {}
-        elif not isinstance(x, Reduce):
-            stack += reversed(x.children)
-    return [*found]
 
 
 def _reduces(x: Value) -> bool:

@@ -18,13 +18,20 @@ from nncc.precision.int8.calibration import Calibration, Raises
 from nncc.precision.int8.layers import weighted_products
 from nncc.precision.ranking import fewest
 
-_QUANTISED = ("Quantize", "Dequantize", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
-_PACKED = ("ConvInteger", "MatMulInteger", "MatMulNBits", "MatMulBnb4")
+_QUANTISERS = ("Quantize", "DynamicQuantize", "QLinear", "QGemm", "QAttention")
+_ON_BYTES, _PACKED = ("ConvInteger", "MatMulInteger"), ("Dequantize", "MatMulNBits", "MatMulBnb4")
 
 
 def is_quantised(model: ModelProto) -> bool:
-    nodes = (node for body in protos.bodies(model) for node in body.node)
-    return any(node.op_type.startswith((*_QUANTISED, *_PACKED)) for node in nodes)
+    return _has(model, (*_QUANTISERS, *_ON_BYTES, *_PACKED))
+
+
+def quantises_activations(model: ModelProto) -> bool:
+    return _has(model, (*_QUANTISERS, *_ON_BYTES))
+
+
+def _has(model: ModelProto, prefixes: tuple[str, ...]) -> bool:
+    return any(x.op_type.startswith(prefixes) for body in protos.bodies(model) for x in body.node)
 
 
 def needs_calibration(model: ModelProto, options: Options) -> bool:

@@ -53,6 +53,7 @@ inline float flushed(float x) { return fabsf(x) < 1.17549435e-38f ? x * 0 : x; }
 inline float approx_exp2(float x) { return flushed(exp2f(x)); }
 inline float approx_reciprocal(float x) { return flushed(1 / flushed(x)); }
 inline float approx_divide(float a, float b) { return a / b; }
+inline unsigned mask_and_flip(unsigned x, unsigned mask, unsigned flip) { return (x & mask) ^ flip; }
 
 inline unsigned char* shared_memory() { return nncc_cpu::dynamic_shared; }
 inline void expect_aligned(const void* at, int bytes) { nncc_cpu::check_alignment(at, bytes); }

@@ -50,6 +50,12 @@ NNCC_INLINE float approx_divide(float a, float b) {
   return a;
 }
 
+// (x & mask) ^ flip. Left to itself, the compiler takes one instruction for each constant.
+NNCC_INLINE unsigned mask_and_flip(unsigned x, unsigned mask, unsigned flip) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(flip));
+  return x;
+}
+
 // The block's dynamic shared memory.
 NNCC_INLINE unsigned char* shared_memory() {
   extern __shared__ __align__(16) unsigned char dynamic_shared[];

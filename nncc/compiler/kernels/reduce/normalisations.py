@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from nncc.base.dtypes import FLOAT32
 from nncc.compiler.ir import scalar
+from nncc.compiler.ir.algebra import Symbol
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.rewrite import rewrite, spread, substitute
 from nncc.compiler.ir.scalar import Apply, Reduce, Value
@@ -55,20 +58,23 @@ def _mean_of(x: Value) -> tuple[Reduce, Value] | None:
     return (total, count) if is_mean and renamed is total.body else None
 
 
+def statistics_in(root: Value, along_row: Collection[Symbol]) -> list[Value]:
+    """The largest parts of the formula that hold a reduction, and do not change along the row."""
+    found, stack = dict[Value, None](), [root]
+    while stack:
+        if (x := stack.pop()).symbols.isdisjoint(along_row):
+            found |= {x: None} if any(isinstance(y, Reduce) for y in scalar.walk(x)) else {}
+        elif not isinstance(x, Reduce):
+            stack += reversed(x.children)
+    return [*found]
+
+
 def statistics_apart(stage: Stage) -> tuple[Stage, Value] | None:
     """A stage for what the outputs of a row share, and their formula over its result."""
     [target], [body] = stage.targets, stage.bodies
     shared = frozenset().union(*(loop.symbols for loop in outermost(body)))
     along = {axis for axis in target.axes if axis not in shared and axis.top != 0}
-    found: list[Value] = []
-
-    def collect(x: Value) -> Value | None:
-        if not x.symbols.isdisjoint(along):
-            return None
-        found.extend([x] * any(isinstance(part, Reduce) for part in scalar.walk(x)))
-        return x
-
-    rewrite(body, collect)
+    found = statistics_in(body, along)
     if not along or not found or any(x.dtype != FLOAT32 for x in found):
         return None
     rows = [axis for axis in target.axes if axis not in along]
