@@ -20,6 +20,8 @@ from benchmarks.models.quantised import (
     float8_layer,
     four_bit_product,
     integer_products,
+    levels,
+    scales,
     with_qdq,
 )
 
@@ -73,6 +75,13 @@ def encoder_layer(rows: int | str = 150, width: int = 88) -> onnx.ModelProto:
         {"x": (rows, 24)},
         initializers=given | {"gain": normal(width), "shift": normal(width, seed=1)},
     )
+
+
+def normalised_for_bytes() -> onnx.ModelProto:
+    """A LayerNorm before 8-bit weights that have zero points."""
+    given = {"w": levels(256, 200), "z": levels(200), "s": scales(200, size=1e-3), "g": normal(256)}
+    text = "a = LayerNormalization(x, g) b = DequantizeLinear(w, s, z) y = MatMul(a, b)"
+    return graph_model(text, {"x": (250, 256)}, initializers=given)
 
 
 def inverted_residual() -> onnx.ModelProto:
@@ -342,6 +351,8 @@ FAMILIES = [
     ),
     Recipe("noise", noise, "philox", {"capacities": {"steps": 500}}),
     Recipe("four_bits_tiled", partial(four_bit_product, 150, 264, 416), "gemm<", FP16),
+    Recipe("blockwise", partial(four_bit_product, 200, 520, 384, 128), " blockwise<", INT8),
+    Recipe("blockwise_eight_bits", normalised_for_bytes, "HasZeros = true", INT8),
     Recipe("reduce", rows, " reduce<"),
     Recipe(
         "statistics",

@@ -121,6 +121,7 @@ CASES = {
     "gemv_gated": (gated, "gemv"),
     "attention_parts": (partial(attention, 4, 4096), "attention_parts"),
     "gemm_four_bits": (partial(four_bit_product, 128, 1536, 384), "gemm"),
+    "blockwise": (partial(four_bit_product, 256, 1024, 512, 128), "blockwise"),
     "map": (resize, "map"),
     "attention": (attention, "attention"),
     "reduce": (layer_norm, "reduce"),
@@ -171,6 +172,7 @@ CASES = {
     "selection": (selection, "custom"),
 }
 OPTIONS = {"winograd": {"winograd": "f2"}, "wgrad": {"train": ["w"], "criteria": {"y": "mse"}}}
+OPTIONS["blockwise"] = {"precision": "int8"}
 
 
 @needs_nvcc

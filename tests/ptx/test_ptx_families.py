@@ -19,8 +19,8 @@ ON_ORIN = """statistics statistics_of_pools
     inverted_residual_int8 depthwise pool attention_fp32 integer_products four_bits_tiled
     gemv_four_bits gemv_eight_bits gemv_integers decoder noise reduce megakernel_block sort scan
     scatter suppression training_fp16 training_adamw hybrid_decoder conv_pool_bf16 float8
-    attention_32_rows"""
-ON_THOR = """statistics_of_pools pool_chain
+    attention_32_rows blockwise"""
+ON_THOR = """statistics_of_pools pool_chain blockwise
     cluster_of_4 megakernel_cluster conv_fp16 winograd_f2 inverted_residual_int8 depthwise
     pool rnn decoder stack training_fp16 float8"""
 QUICK = {"sm_87": ON_ORIN.split(), "sm_110": ON_THOR.split()}

@@ -91,7 +91,9 @@ def _layer(stage: Stage, nodes: Mapping[Axes, Node]) -> _Layer | None:
     row, column = axes((m, k))
     floats = substitute(form.a, spread(rows, row.dim) | spread(form.k, column.dim)).cast(FLOAT32)
     place = algebra.flatten([_in_axes(x, form) for x in rows], [x.extent for x in rows])
-    return _Layer(stage, node, product, place, (floats, (m, k), found[0]), (1 - share) * high(m * n * k))
+    return _Layer(
+        stage, node, product, place, (floats, (m, k), found[0]), (1 - share) * high(m * n * k)
+    )
 
 
 def _block(form: Form) -> tuple[int, WeightBlock] | None:

@@ -112,7 +112,9 @@ def _launches(
     [line] = (x.index[0] for x in loads(substitute(form.a, place)) if x.tensor is rows)
     levels = rows.at(line, in_vectors("k", problem.k, piece))
     row_scale = rows.scales.at(parameter("block", problem.k // problem.block).dim, line)
-    gain = 2 ** (8 - weights.bits)  # The kernel makes signed bytes, with four bits in the high half.
+    gain = 2 ** (
+        8 - weights.bits
+    )  # The kernel makes signed bytes, with four bits in the high half.
     zero = weights.zero * gain - 128 * weights.is_unsigned
     functions = {
         "load_a": Function(levels, piece, INT8, copies=True),
