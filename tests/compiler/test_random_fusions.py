@@ -63,10 +63,10 @@ def check(move, seed, folder):
 def test_the_first_graph_in_which_a_fusion_happens(move, tmp_path):
     def happens(seed):
         model, _, options = draw(move, seed)
-        return FUSIONS[move](compiled(model, **options).plan)
+        suits = (options["precision"] == "int8") == hasattr(move, "needs_int8")
+        return suits and FUSIONS[move](compiled(model, **options).plan)
 
-    int8_last = sorted(range(30), key=lambda seed: SETTINGS[seed % len(SETTINGS)][0] == "int8")
-    seed = next(filter(happens, int8_last), None)
+    seed = next(filter(happens, range(30)), None)
     assert seed is not None, "no graph reaches the fusion"
     check(move, seed, tmp_path)
 

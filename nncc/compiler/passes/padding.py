@@ -21,6 +21,7 @@ from nncc.compiler.ir.functions import replaced
 from nncc.compiler.ir.products import product_in, reads_only_constants, volume
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.stage import Stage
+from nncc.compiler.ir.quantised.blocks import RoundedRows
 from nncc.compiler.ir.rewrite import rewrite, substitute, swap
 from nncc.compiler.ir.scalar import Apply, Literal, Product, Report, Value
 from nncc.compiler.ir.tensor import Constant, Load, Map, Merged, Pinned, Tensor, axes, loads
@@ -167,6 +168,8 @@ def _can_grow(tensor: Tensor, axis: int, program: Program) -> bool:
     if tensor in program.branch_names or not isinstance(tensor.shape[axis], int) or not writers:
         return False
     if any(x.call or program.counts_of(x) or program.guards.get(x) for x in (*writers, *readers)):
+        return False
+    if any(isinstance(x.targets[0], RoundedRows) for x in readers):  # which names its sources
         return False
     if any(y.children for x in readers for y in loads(*x.bodies) if y.tensor is tensor):
         return False

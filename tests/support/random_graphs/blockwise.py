@@ -24,4 +24,5 @@ def multiply_quantised(draft, x, shape):
     return draft.add("Slice", few, *(draft.constant([n]) for n in (0, 9, 3)))
 
 
+multiply_quantised.needs_int8 = True
 FUSIONS = {multiply_quantised: lambda plan: any(x.kind == "blockwise" for x in plan.launches)}

@@ -12,6 +12,7 @@ from benchmarks.models.decoders import tokens
 from benchmarks.models.quantised import four_bit_product, levels, scales
 from nncc.backends.session import Session
 from nncc.compiler.passes import blockwise
+from nncc.plan.arrays import is_taken
 from nncc.project.files import write_project
 from nncc.tools.verify import verify
 
@@ -137,7 +138,12 @@ def test_a_decoder_keeps_one_copy_of_its_weights_and_floats_for_one_token():
     )
     assert plan.weights_bytes < 1.002 * halves.weights_bytes
     one, prompt = (
-        {x.kind for x in plan.launches if x.when == when} for when in ("seq <= 1", "seq >= 2")
+        {
+            x.kind
+            for x in plan.launches
+            if is_taken(x, {"seq": n, "past": 0, "total": n, "batch": 1})
+        }
+        for n in (1, 2)
     )
     assert "gemv" in one and not any(kind.startswith("blockwise") for kind in one)
     assert "blockwise" in prompt and "gemm" not in prompt
