@@ -37,7 +37,8 @@ struct FourBitWeights {
   NNCC_INLINE static Words rows(View a, int m16) {
     Words words;
     NNCC_UNROLL for (int i = 0; i < 2; ++i) {
-      const auto eight = bitcast<Vector<unsigned, 2>>(load<8>(a(own_row(2 * m16 + i), lane_id() % 4 * 8)));
+      const auto bytes = load<8>(a(own_row(2 * m16 + i), lane_id() % 4 * 8));
+      const auto eight = bitcast<Vector<unsigned, 2>>(bytes);
       words[i] = __byte_perm(eight[0], eight[1], 0x6420);
       words[2 + i] = __byte_perm(eight[0], eight[1], 0x7531);
     }
@@ -60,11 +61,13 @@ NNCC_INLINE void add_block(Accumulator<Float, M, N>& acc, A a, B b, const float*
                            const float* scales, const float* zeros) {
   using Mma = typename Op::Mma;
   using Format = typename Op::Format;
-  constexpr int Chunks = Op::Block / Mma::K, PerChunk = Format::Bits / 4, PerColumn = Chunks * PerChunk;
+  constexpr int Chunks = Op::Block / Mma::K;  // of one mma each
+  constexpr int PerChunk = Format::Bits / 4, PerColumn = Chunks * PerChunk;  // pieces of 16 bytes
   static_assert(Op::Block <= 128 && N / 8 * PerColumn % 4 == 0, "ldmatrix takes four pieces");
   Words rows[M / 16][Chunks];
   NNCC_ELEMENTS(M / 16 * Chunks) {
-    rows[e / Chunks][e % Chunks] = Format::template rows<Mma>(a.from(0, e % Chunks * Mma::K), e / Chunks);
+    const int m = e / Chunks, chunk = e % Chunks;
+    rows[m][chunk] = Format::template rows<Mma>(a.from(0, chunk * Mma::K), m);
   }
   float factors[M / 8], totals[M / 8] = {};
   NNCC_ELEMENTS(M / 8) factors[e] = row_scales[own_row(e)];
@@ -81,15 +84,18 @@ NNCC_INLINE void add_block(Accumulator<Float, M, N>& acc, A a, B b, const float*
     NNCC_UNROLL for (int chunk = 0; chunk < Chunks; ++chunk) {
       const unsigned piece = n * PerColumn + chunk * PerChunk, own = lane_id() / 8;
       const auto first = b.from(piece / PerColumn * 8, piece % PerColumn * 16);
-      if (piece % 4 == 0) loaded = load_words(first(own / PerColumn * 8 + lane_id() % 8, own % PerColumn * 16));
-      const Words column{{Format::column(loaded, piece % 4, 0), Format::column(loaded, piece % 4, 1)}};
+      const auto line = first(own / PerColumn * 8 + lane_id() % 8, own % PerColumn * 16);
+      if (piece % 4 == 0) loaded = load_words(line);
+      Words column = {};
+      NNCC_ELEMENTS(2) column[e] = Format::column(loaded, piece % 4, e);
       NNCC_ELEMENTS(M / 16) Mma::multiply(sums[e], rows[e][chunk], column, 0);
     }
     const auto scale = load<2>(scales + own_column(2 * n));
     const auto zero = load<2>(zeros + own_column(2 * n), Op::HasZeros);
     NNCC_UNROLL for (int i = 0; i < M / 8; ++i) {
       NNCC_ELEMENTS(2) {
-        float sum = fmaf(bitcast<float>(sums[i / 2][i % 2 * 2 + e]), factors[i], -Raised * factors[i]);
+        const float raised = bitcast<float>(sums[i / 2][i % 2 * 2 + e]);
+        float sum = fmaf(raised, factors[i], -Raised * factors[i]);
         if (Op::HasZeros) sum = fmaf(-zero[e], totals[i], sum);
         acc(i, 2 * n + e) = fmaf(sum, scale[e], acc(i, 2 * n + e));
       }
@@ -142,7 +148,8 @@ NNCC_INLINE void blockwise(const Op& op, int number) {
   using Scales = BlockScales<Threads, N, Blocks, true, RowScales::End>;
   using Zeros = BlockScales<Threads, N, Blocks * Op::HasZeros, true, Scales::End>;
   static_assert(Threads == Warps::Threads && Warps::K == 1, "the warps divide M and N");
-  static_assert(Zeros::End == Tile::SharedBytes, "the planned shared memory is the stages and scales");
+  static_assert(Zeros::End == Tile::SharedBytes,
+                "the planned shared memory is the stages and scales");
 
   const unsigned tiles_m = larger(ceil_div(op.M(), M), 1);
   const int first_m = unsigned(number) % tiles_m * M, first_n = unsigned(number) / tiles_m * N;

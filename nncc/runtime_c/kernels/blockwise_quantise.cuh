@@ -48,7 +48,8 @@ NNCC_INLINE void blockwise_quantise(const Op& op, int block) {
       NNCC_ELEMENTS(8) held[turn][e] *= inverse;
       if (!group.active || !exists<Batch * Group::Size>(at(turn), Op::Vectors)) continue;
       op.store_levels(row, at(turn), to_bytes<signed char>(held[turn]));
-      if (group.rank % Lanes == 0) op.store_scale(row, unsigned(at(turn)) / Lanes, repeat<1>(scale));
+      if (group.rank % Lanes) continue;
+      op.store_scale(row, unsigned(at(turn)) / Lanes, repeat<1>(scale));
     }
   }
 }
