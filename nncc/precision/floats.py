@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 from onnx import GraphProto
@@ -14,7 +13,7 @@ from nncc.base.options import Raised
 from nncc.check.accuracy.sensitivity import Operand, Place, sweep
 from nncc.check.compare import FLOAT16_MAX
 from nncc.check.reference import Reference
-from nncc.check.rounding import FUNCTION, BlockFormat, FloatFormat, Roundings, is_sum
+from nncc.check.rounding import FUNCTION, FloatFormat, Roundings, is_sum
 from nncc.plan import Plan
 from nncc.precision.data import Data
 from nncc.precision.ranking import BYTE, Candidate
@@ -45,7 +44,7 @@ def candidates(plan: Plan, data: Data) -> list[Candidate[str]]:
                 places |= {Operand(node.output[0], n): (name, digits) for n in range(3)}
             if name in roundings.results:
                 places.setdefault(node.output[0], (name, digits))
-    noise = rounding_noise(reference, data, places)
+    noise = _noise(reference, data, places)
     ports = {port.name for port in plan.outputs}  # which keep the model's own types
     sites = (name for name in (*roundings.tensors, *roundings.nodes) if name not in ports)
     return [Candidate(name, noise.get(name, 0), costs.get(name, 0)) for name in sites]
@@ -71,14 +70,12 @@ def most_sensitive(data: Data) -> str | None:
     reference = data.baseline.reference
     nodes = [*reference.model.graph.node]
     nodes = [node for node in nodes if is_sum(node)] or nodes
-    noise = rounding_noise(
-        reference, data, {x.output[0]: (protos.describe(x), FUNCTION) for x in nodes}
-    )
+    noise = _noise(reference, data, {x.output[0]: (protos.describe(x), FUNCTION) for x in nodes})
     return max(noise, key=noise.__getitem__, default=None)
 
 
-def rounding_noise(
-    reference: Reference, data: Data, places: Mapping[Any, tuple[str, FloatFormat | BlockFormat]]
+def _noise(
+    reference: Reference, data: Data, places: Mapping[Place, tuple[str, FloatFormat]]
 ) -> dict[str, float]:
     """`places` has the name under which each counts, and how it is rounded."""
     noise: dict[str, float] = defaultdict(float)

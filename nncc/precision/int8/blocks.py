@@ -1,18 +1,24 @@
 """Which layers with quantised weights should stop rounding their activations to bytes."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto
 
 from nncc.base import protos
 from nncc.base.options import Raised
 from nncc.check.accuracy.evaluations import Simulation
-from nncc.check.accuracy.sensitivity import Operand
+from nncc.check.reference import Evaluate, Tracer
+from nncc.check.reference.nodes import wide
 from nncc.check.rounding import Roundings
 from nncc.plan import Plan
 from nncc.precision.data import Data
-from nncc.precision.floats import rounding_noise
 from nncc.precision.ranking import Candidate, fewest
+
+RANKING_RUNS = 4
 
 
 def to_raise(plan: Plan, data: Data, aim: float, error: float) -> list[Raised]:
@@ -36,17 +42,38 @@ def to_raise(plan: Plan, data: Data, aim: float, error: float) -> list[Raised]:
 
 def _candidates(plan: Plan, roundings: Roundings, data: Data) -> Iterator[Candidate[list[str]]]:
     """Layers with the same input go together, since they share the launch that rounds it."""
-    reference, groups = data.baseline.reference, defaultdict(list)
-    nodes = {
-        protos.describe(x): x for body in protos.nested(reference.model.graph) for x in body.node
-    }
-    places = {Operand(nodes[x].output[0], 0): (x, own) for x, own in roundings.blocks.items()}
-    noise, work = rounding_noise(reference, data, places), defaultdict[str, float](float)
+    errors, work = _OwnErrors(roundings), defaultdict[str, float](float)
+    for exact in data.spread(min(RANKING_RUNS, data.samples), "ranking layers"):
+        data.baseline.reference.trace(exact.feeds, errors)
     for launch in plan.launches:
         names = [x.node for x in launch.roundings if x.block]
         for name in names:
             work[name] += launch.operations / len(names)
+    groups = defaultdict(list)
     for name in roundings.blocks:
-        groups[nodes[name].input[0]].append(name)
+        groups[errors.inputs.get(name, name)].append(name)
     for names in groups.values():
-        yield Candidate(names, sum(noise.get(x, 0) for x in names), sum(work[x] for x in names))
+        yield Candidate(names, sum(errors.squares[x] for x in names), sum(work[x] for x in names))
+
+
+@dataclass(frozen=True)
+class _OwnErrors(Tracer):
+    """What rounding does to each layer's own result, relative to each row.
+
+    That stands for its effect on the outputs, as a decoder is slow to differentiate.
+    """
+
+    roundings: Roundings
+    squares: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    inputs: dict[str, str] = field(default_factory=dict)
+
+    def node(
+        self, node: NodeProto, origin: NodeProto, inputs: Sequence[Any], evaluate: Evaluate
+    ) -> Sequence[Any]:
+        results = evaluate(inputs)
+        if (name := protos.describe(node)) in self.roundings.blocks:
+            want, got = wide(results[0]), wide(evaluate(self.roundings.in_blocks(node, inputs))[0])
+            errors, sizes = (np.square(x, dtype=float).sum(-1) for x in (got - want, want))
+            self.squares[name] += float(np.fmin(errors[sizes > 0] / sizes[sizes > 0], 1).sum())
+            self.inputs[name] = node.input[0]
+        return results
