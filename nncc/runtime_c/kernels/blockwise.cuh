@@ -160,7 +160,12 @@ NNCC_INLINE void blockwise(const Op& op, int number) {
   const auto line_b = [&](int line) { return within<N>(first_n + permuted<Width>(line), op.N()); };
   const auto copy_both = [&](int step) {
     const auto a = [&](int line, int k) { return op.load_a(line_a(line), step * A::Vectors + k); };
-    const auto b = [&](int line, int k) { return op.words(line_b(line), step * B::Vectors + k); };
+    const auto b = [&](unsigned line, int k) {
+      // Permuted in two parts, a thread's lines stay a constant apart, and share their registers.
+      const unsigned own = Partition<Threads, B::Vectors, B::Vectors>::line();
+      const int column = first_n + permuted<Width>(own) + permuted<Width>(line - own);
+      return op.words(within<N>(column, op.N()), step * B::Vectors + k);
+    };
     copy<Threads, Unrolled>(Stages::b(step), b), copy<Threads, Unrolled>(Stages::a(step), a);
   };
   RowScales row_scales;
