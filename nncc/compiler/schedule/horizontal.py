@@ -36,6 +36,7 @@ LOOKAHEAD = 12  # how far a layer may move forward, which keeps its result alive
 MOST_FUNCTORS = 8
 FEW_BLOCKS = 32  # even on a small GPU, so many take about as long as starting a launch
 SHORT = 16 * LAUNCH_TIME  # a longer launch has less to gain than the cost model's error
+BRIEF = 3 * LAUNCH_TIME  # so much of such a launch is its start that its grid does not matter
 # A layer keeps a few tiles for each block size: the best if it has all, half or a quarter of a GPU.
 KEPT, SHARERS = 2, (1, 2, 4)
 LONGEST_ROUND = 16  # of alternating blocks
@@ -100,7 +101,7 @@ class _Planner:
         blocks, processors = high(launch.blocks), self.target.processors
         if blocks <= max(2 * processors, FEW_BLOCKS):
             return True
-        if blocks * launch.threads <= 1024 * processors:
+        if blocks * launch.threads <= 1024 * processors or x.cost <= BRIEF:
             return True
         # Off the tensor cores, all the launches of a decoder are short, whatever their grids.
         return x.cost <= SHORT if launch.mma else bool(self.program.caches)
