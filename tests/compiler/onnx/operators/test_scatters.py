@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 from support import assert_matches_onnxruntime, compile_and_run, compiled, graph_model, normal
 
+import nncc
 from nncc.backends.session import Session
 from nncc.compiler.onnx.operators import scatters
 from nncc.project.files import write_project
+from nncc.tools.verify import verify
 
 UFUNCS = {"add": np.add, "mul": np.multiply, "min": np.minimum, "max": np.maximum}
 
@@ -93,3 +95,13 @@ def test_a_long_segment_of_floats_is_summed_in_order(fill):
     np.subtract.at(x, at[:, 0], updates)
     got = compile_and_run(model, {"updates": updates})["y"]
     np.testing.assert_array_equal(got, x)
+
+
+def test_the_gradient_of_a_gather_drops_what_it_read_of_padding(tmp_path):
+    at = np.random.default_rng(0).integers(60, size=1100)
+    text = "padded = Pad(table, pads)  y = Gather(padded, at)"
+    model = graph_model(text, {"at": at}, (), {"table": normal(40, 4), "pads": [9, 0, 11, 0]})
+    np.savez(data := tmp_path / "at.npz", at=at)
+    nncc.build(model, tmp_path / "p", train=["table"], criteria={"y": "mse"}, golden=[data])
+    assert "place_digits<" in (tmp_path / "p/src/kernels.cuh").read_text()
+    verify(tmp_path / "p", "cpu").raise_for_failure()
