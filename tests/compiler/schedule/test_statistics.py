@@ -125,7 +125,20 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+QUICK = [
+    "instance_norm",
+    "cropped_transposed_convolution",
+    "images_that_share_tiles",
+    "split_k_slices",
+    "squeeze_and_excite",
+    "groups_that_a_reshape_makes",
+    "largest_of_a_chained_layer",
+]
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[] if x in QUICK else pytest.mark.slow) for x in CASES]
+)
 def test_a_statistic_in_an_epilogue(name, tmp_path):
     text, (shape, method, tile, kind) = CASES[name]
     model, inputs = model_of(text, shape), {"x": normal(*shape)}
@@ -216,7 +229,7 @@ def test_int8_pools_its_rounded_levels(tmp_path):
 )
 def test_a_convolution_stores_the_normalised_input_that_a_residual_needs(layer, tmp_path):
     text = f"a = Conv(x, point) n = InstanceNormalization(a, gain, gain) {layer}"
-    model = model_of(f"{text} r = Relu(c) d = Conv(r, back) y = Add(d, n)", (2, 16, 45, 51))
+    model = model_of(f"{text} d = Conv<{SAME}>(c, again) y = Add(d, n)", (2, 16, 45, 51))
     built, inputs = compiled(model, **ORIN), {"x": normal(2, 16, 45, 51)}
     assert "store_pixel" in built.sources["src/kernels.cuh"]
     assert "map" not in [launch.kind for launch in built.plan.launches]
