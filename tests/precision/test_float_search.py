@@ -6,7 +6,9 @@ from support import graph_model, normal, onnxruntime_run
 
 import nncc
 from benchmarks.models.layers import weights
+from benchmarks.models.quantised import four_bit_product
 from nncc.api import pack_weights
+from nncc.check.backward.numeric import of_equal_size
 from nncc.errors import NnccError
 
 PIXELS = np.abs(normal(1, 16, 12, 12)) * 15000
@@ -90,3 +92,18 @@ def test_weights_replaced_in_place_become_the_projects_model(tmp_path):
     pack_weights(retrained := convolutions(0.3), tmp_path / "p", tmp_path / "p/weights.bin")
     (tmp_path / "p/weights.golden.bin").unlink()
     build(tmp_path, retrained, check=True)
+
+
+def test_layers_are_ranked_without_probing_each_element(tmp_path, monkeypatch):
+    """MatMulNBits has no formula for its gradient, and probing it takes two runs for each of K."""
+    monkeypatch.setattr("nncc.check.backward.rules.probed", lambda *_: pytest.fail("it probed"))
+    inputs = {"x": normal(40, 256), "r": normal(40, 64)}
+    np.savez(data := tmp_path / "golden.npz", **inputs)
+    built = build(tmp_path, four_bit_product(40, 64, 256), golden=data, max_error=1e-5)
+    assert [x.to for x in built.plan.raised] == ["fp32"]
+
+
+def test_a_rough_gradient_has_the_size_of_the_true_one():
+    x, w, gradient = normal(30, 64), normal(64, 50), normal(30, 50)
+    rough = of_equal_size(lambda at: (at @ w).ravel(), x, gradient.ravel())
+    assert np.linalg.norm(rough) == pytest.approx(np.linalg.norm(gradient @ w.T), rel=0.1)

@@ -41,7 +41,7 @@ def sweep(
     reference: Reference, exact: Exact, places: Collection[Place], seed: int, observe: Observer
 ) -> None:
     """Where no gradient can be had, a tensor's own relative error stands for its effect."""
-    random, tape = np.random.RandomState(seed), Tape(Tracer())
+    random, tape = np.random.RandomState(seed), Tape(Tracer(), rough=True)
     recorder = _Watcher(tape, (), places=places, judged=exact.targets.keys())
     reference.trace(exact.feeds, recorder)
     for name, target in exact.targets.items():

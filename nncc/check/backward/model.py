@@ -95,7 +95,7 @@ class Recorder(Tracer):
         wanted = [isinstance(x, Variable) for x in leaves(inputs)]
 
         def differentiate(gradients: Sequence[Array]) -> list[Array]:
-            own, flags = Tape(tape.tracer, origin), iter(wanted)
+            own, flags = Tape(tape.tracer, origin, rough=tape.rough), iter(wanted)
             operands = each(lambda x: Variable(own, _real(x)) if next(flags) else wide(x), used)
             again = retraced(evaluate, operands, each(wide, results))
             for result, gradient in zip(leaves(again), gradients, strict=False):

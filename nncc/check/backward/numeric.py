@@ -73,6 +73,16 @@ def probed(function: Function, x: Array, gradient: Array) -> Array:
     return np.where(step > 0, total.reshape(x.shape) / (2 * step), 0).astype(x.dtype)
 
 
+def of_equal_size(function: Function, x: Array, gradient: Array) -> Array:
+    """Random signs with the rms of what `probed` gives, from two runs at any size."""
+    at = np.asarray(x, np.float64)
+    finite, signs = np.isfinite(at), np.random.RandomState(0).choice([-1.0, 1.0], x.shape)
+    step = 4e-3 * (np.median(np.abs(at[finite])) + 1e-3) if finite.any() else 1
+    rise = function(np.asarray(at + step * signs)) - function(np.asarray(at - step * signs))
+    terms = np.nan_to_num(rise * gradient / (2 * step), posinf=0, neginf=0)
+    return np.asarray(signs * np.sqrt(np.square(terms).sum() / max(x.size, 1)), x.dtype)
+
+
 def _combs(changed: Function, line: Array) -> list[tuple[Array, Array]]:
     """Splits an axis into every n-th index, such that no result reads two indices of one part.
 

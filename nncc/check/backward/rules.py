@@ -12,7 +12,7 @@ from onnx import NodeProto, helper
 from nncc.check.backward import quantised
 from nncc.check.backward.formulas import FORMULAS
 from nncc.check.backward.functions import smooth
-from nncc.check.backward.numeric import probed
+from nncc.check.backward.numeric import of_equal_size, probed
 from nncc.check.backward.variable import (
     Variable,
     derived,
@@ -76,6 +76,7 @@ def retraced(operation: Operation, operands: Sequence[Any], results: Sequence[An
 
 def _by_probing(operation: Operation, operands: Sequence[Any], results: Sequence[Any]) -> Any:
     exact = [x.astype(np.float64) if has_gradient(x) else x for x in plain(operands)]
+    method = of_equal_size if any(x.tape.rough for x in variables(operands)) else probed
 
     def pull(gradients: Sequence[Array]) -> list[Array]:
         def flat(arrays: Sequence[Array]) -> Array:
@@ -86,7 +87,7 @@ def _by_probing(operation: Operation, operands: Sequence[Any], results: Sequence
             return flat(operation([*exact[:n], x, *exact[n + 1 :]])).astype(np.float64)
 
         return [
-            probed(partial(varied, n), plain(x), flat(gradients)) if variables(x) else None
+            method(partial(varied, n), plain(x), flat(gradients)) if variables(x) else None
             for n, x in enumerate(operands)
         ]
 

@@ -40,6 +40,7 @@ class Tape:
     tracer: Tracer
     origin: NodeProto = field(default_factory=NodeProto)  # the model's node that is at work
     steps: list[Step] = field(default_factory=list)
+    rough: bool = False  # where an operator has no formula, the size of its gradient is enough
 
     def record(
         self, operands: Sequence[Slot | None], results: Sequence[Slot | None], pull: Pull
