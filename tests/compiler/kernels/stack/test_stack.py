@@ -1,6 +1,7 @@
 """Runs of small layers that share a launch, and keep their results in shared memory."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from nncc.project.files import write_project
 from nncc.tools.verify import verify
 
 ORIN = {"device": "orin-nano", "precision": "fp16"}
+slow = partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture
@@ -54,11 +56,11 @@ def layers_of(plan):
     [
         (stacks.first_layers, (2, 3, 45, 38), (5, 4), [6]),
         (stacks.inverted_residuals, (1, 5, 10, 13), (9, 6), [7]),
-        (stacks.pooled_blocks, (1, 3, 14, 18), (9, 9), [6]),
+        slow(stacks.pooled_blocks, (1, 3, 14, 18), (9, 9), [6]),
         (stacks.pooled_blocks, (1, 3, 15, 18), (3, 5), [2, 4]),  # the pool would not reach a row
         (stacks.grouped, (1, 4, 9, 11), (5, 7), [5]),
-        (stacks.focused, (1, 3, 26, 30), (4, 5), [2]),
-        (stacks.one_row, (2, 12, 50), (1, 21), [5]),
+        slow(stacks.focused, (1, 3, 26, 30), (4, 5), [2]),
+        slow(stacks.one_row, (2, 12, 50), (1, 21), [5]),
     ],
 )
 def test_layers_share_a_launch(tmp_path, longest, network, shape, tile, layers):
@@ -70,7 +72,7 @@ def test_layers_share_a_launch(tmp_path, longest, network, shape, tile, layers):
     verify(tmp_path, "cpu").raise_for_failure()
 
 
-@pytest.mark.parametrize(("precision", "tile"), [("fp16", (4, 16)), ("bf16", (16, 3))])
+@pytest.mark.parametrize(("precision", "tile"), [("fp16", (4, 16)), slow("bf16", (16, 3))])
 def test_ranges_of_sizes(tmp_path, longest, precision, tile):
     longest(*tile)
     model = stacks.first_layers(("batch", 3, "height", "width"))
@@ -84,7 +86,7 @@ def test_ranges_of_sizes(tmp_path, longest, precision, tile):
             assert_close(session.run(inputs), onnxruntime_run(model, inputs), precision)
 
 
-@pytest.mark.parametrize(("tile", "slices"), [((7, 7), 4), ((4, 5), 2)])
+@pytest.mark.parametrize(("tile", "slices"), [slow((7, 7), 4), ((4, 5), 2)])
 def test_blocks_divide_the_channels_and_pool_them(tmp_path, longest, tile, slices):
     longest(*tile, slices=slices)
     model, inputs = stacks.squeezed(shape := (2, 5, 7, 7)), {"x": normal(*shape)}
@@ -93,6 +95,25 @@ def test_blocks_divide_the_channels_and_pool_them(tmp_path, longest, tile, slice
     with nncc.load(tmp_path, "cpu") as session:
         assert_close(session.run(inputs), onnxruntime_run(model, inputs), "fp16")
     verify(tmp_path, "cpu").raise_for_failure()
+
+
+@pytest.mark.parametrize("reader", ["InstanceNormalization(c, w2b, w3b)", slow("GlobalMaxPool(c)")])
+def test_a_statistic_leaves_out_what_lies_past_the_image(tmp_path, longest, reader):
+    longest(8, 12)
+    model = stacks.network(
+        f"a = Conv(x, w1) b = Conv<group = 16, {stacks.SAME}>(a, w2) c = Conv(b, w3, w1b) "
+        f"n = {reader} y = Conv<group = 16, {stacks.SAME}>(n, w2)",
+        shape := (2, 4, 45, 50),
+        ["y"],
+        w1=(16, 4, 1, 1),
+        w2=(16, 1, 3, 3),
+        w3=(16, 16, 1, 1),
+    )
+    result, inputs = compiled(model, **ORIN), {"x": normal(*shape)}
+    assert any(x.kind == "stack" and "with a statistic" in x.tile for x in result.plan.launches)
+    write_project(result, tmp_path)
+    with Session(tmp_path, "cpu", runs=1) as session:
+        assert_close(session.run(inputs), onnxruntime_run(model, inputs), "fp16")
 
 
 def test_an_overflow_between_two_layers_is_a_fault(tmp_path, longest):
