@@ -11,6 +11,7 @@ from benchmarks.models.layers import weights
 from nncc.api import pack_weights
 from nncc.precision.int8.compensation import Covariance
 from nncc.precision.int8.layers import Layer
+from nncc.precision.int8.ranges import Extremes, best_range
 from nncc.precision.int8.units import units_of
 from nncc.tools.verify import verify
 
@@ -136,3 +137,10 @@ def test_layers_that_fuse_are_raised_together():
     layers = [Layer(node, given[node.input[1]], node.input[1], None, False) for node in nodes]
     units = [{x.node.name for x in unit} for unit in units_of(layers, model.graph, plan)]
     assert sorted(units, key=len) == [{"wide"}, {"expand", "depthwise"}]
+
+
+def test_one_sample_of_a_pooled_tensor_leaves_room_for_others():
+    seen, other = normal(1, 24), normal(24, seed=1)
+    extremes = Extremes(seen, seen, np.ones(24), np.ones(24))
+    low, high, _ = best_range(extremes, np.ones(1, bool))
+    assert np.all((low < other) & (other < high))

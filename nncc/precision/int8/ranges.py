@@ -91,7 +91,9 @@ def _ends(peaks: Array, other: Array, doubt: Array, positions: Array, samples: i
     # How likely the next sample is to be clipped, and its mean squared excess if it is.
     chance = np.exp(-steps.clip(min=0))
     excess = np.square(width) * np.where(steps < 0, steps**2 - 2 * steps + 2, 2)
-    unseen = chance * np.minimum(CLIPPING * excess / positions, SPOILED * rounding)
+    # A range of no width has no rounding error, and must not make clipping free too.
+    spoiled = SPOILED * np.maximum(rounding, np.square(2 * width / LEVELS) / 12)
+    unseen = chance * np.minimum(CLIPPING * excess / positions, spoiled)
     seen = sum(np.square((row - ends).clip(min=0)) for row in largest) * CLIPPING / positions
     best = (rounding + (seen + _CAUTIONS[:, None, None] * unseen) / samples).argmin(1)
     return np.asarray(np.take_along_axis(ends, best, 0))
