@@ -20,7 +20,8 @@
 
 namespace NNCC_NAMESPACE {
 
-// Fills `To` with input(step, image, y, x, piece), which gives `Piece` channels.
+// Fills `To` with input(step, image, y, x, piece), which gives `Piece` channels. A thread that
+// computes them takes `Together` vectors of a pixel.
 struct InputStep {};
 // Writes `From` to global memory: finish(step, image, y, x, slice, piece, values), for `Pieces` a
 // pixel. The last step also gives the terms of the Op's Statistic, if it has one.
@@ -32,10 +33,12 @@ template <class... Steps> struct Sequence {};
 
 // Where the last of the patches ends that these steps write.
 template <class Step, class = void> constexpr int PatchEnd = 0;
-template <class Step> constexpr int PatchEnd<Step, decltype(void(Step::To::Top))> = Step::To::Whole::End;
+template <class Step>
+constexpr int PatchEnd<Step, decltype(void(Step::To::Top))> = Step::To::Whole::End;
 template <class Steps> constexpr int PatchesEnd = 0;
 template <class Step, class... Rest>
-constexpr int PatchesEnd<Sequence<Step, Rest...>> = larger(PatchEnd<Step>, PatchesEnd<Sequence<Rest...>>);
+constexpr int PatchesEnd<Sequence<Step, Rest...>> =
+    larger(PatchEnd<Step>, PatchesEnd<Sequence<Rest...>>);
 
 // One thread's view of its block's tile.
 template <int Threads, class Op>
@@ -50,7 +53,8 @@ struct StackBlock {
   template <class Step, unsigned Count, class Body>
   NNCC_INLINE static void for_each_place(Body body) {
     constexpr unsigned Row = Step::Width * Count, All = Step::Height * Row;
-    NNCC_UNROLL_BY(All <= 4 * Threads ? 4 : 2) for (unsigned first = 0; first < All; first += Threads) {
+    NNCC_UNROLL_BY(All <= 4 * Threads ? 4 : 2)
+    for (unsigned first = 0; first < All; first += Threads) {
       const unsigned n = first + threadIdx.x;
       if (exists<Threads>(n, All)) body(n / Row, n % Row / Count, n % Count);
     }
@@ -67,18 +71,23 @@ struct StackBlock {
     copy_commit();
   }
 
-  // What is computed or converted is first gathered to 16 bytes. A thread takes `Together` vectors
-  // of a pixel. If that is all of them, the compiler knows each channel, and so its formula.
+  // What is computed or converted is first gathered to 16 bytes. If a thread takes a whole pixel,
+  // the compiler knows each channel, and so its formula.
   template <class Step, class Input, int Piece>
   NNCC_INLINE static void fill(Input input, Vector<T, Piece>) {
     using To = typename Step::To;
-    constexpr unsigned Together = Step::Together, Shares = To::Vectors / Together, Row = Step::Width * Shares;
+    constexpr unsigned Together = Step::Together, Shares = To::Vectors / Together;
+    constexpr unsigned Row = Step::Width * Shares;
     const auto vector = [](unsigned n, int own) { return n % Shares * Together + own; };
     copy<Partition<Threads, 1>, Step::Height * Row, Together, /*InFlight=*/larger(4, 2 * Together)>(
-        [&](unsigned n, int own) { return To::element(n / Row, n % Row / Shares, 8 * vector(n, own)); },
+        [&](unsigned n, int own) {
+          return To::element(n / Row, n % Row / Shares, 8 * vector(n, own));
+        },
         [&](unsigned n, int own) {
           Vector<Vector<T, Piece>, 8 / Piece> pieces;
-          NNCC_ELEMENTS(8 / Piece) pieces[e] = input(n / Row, n % Row / Shares, vector(n, own) * 8 / Piece + e);
+          NNCC_ELEMENTS(8 / Piece) {
+            pieces[e] = input(n / Row, n % Row / Shares, vector(n, own) * 8 / Piece + e);
+          }
           return bitcast<Channels>(pieces);
         });
   }
@@ -124,14 +133,18 @@ struct StackBlock {
     };
   }
   template <class Step>
-  NNCC_INLINE void run(StoreStep, Nothing) const { for_each_place<Step, Step::Pieces>(writer<Step>()); }
+  NNCC_INLINE void run(StoreStep, Nothing) const {
+    for_each_place<Step, Step::Pieces>(writer<Step>());
+  }
 
   template <class Step>
   NNCC_INLINE void run(MaxPoolStep, Nothing) const {
     using From = Windows<Step>;
     for_each_place<Step, Step::To::Vectors>([&](int y, int x, int vector) {
       const Words* const corner = From::corner(y, x) + vector;
-      const auto tap = [&](int n) { return bitcast<Channels>(load<4>(corner[From::tap(n)].elements)); };
+      const auto tap = [&](int n) {
+        return bitcast<Channels>(load<4>(corner[From::tap(n)].elements));
+      };
       Channels largest = tap(0);
       NNCC_UNROLL for (int n = 1; n < From::Taps; ++n) largest = maximum_each(largest, tap(n));
       const bool inside = op.inside(Step{}, at.y * Step::ScaleY + y, at.x * Step::ScaleX + x)[0];
@@ -176,8 +189,10 @@ struct StackBlock {
 template <int Threads, class Op>
 NNCC_INLINE void stack(const Op& op, int number) {
   using Tile = typename Op::Tile;
-  const ImageTile at = image_tile<Tile::Height, Tile::Width>(number, Tile::Slices, op.height(), op.width());
-  static_assert(PatchesEnd<typename Op::Steps> == Tile::SharedBytes, "the planned shared memory has every patch");
+  const ImageTile at =
+      image_tile<Tile::Height, Tile::Width>(number, Tile::Slices, op.height(), op.width());
+  static_assert(PatchesEnd<typename Op::Steps> == Tile::SharedBytes,
+                "the planned shared memory has every patch");
   launch_dependents();
   StackBlock<Threads, Op>{op, at}.run_all(typename Op::Steps{}, Nothing{});
 }

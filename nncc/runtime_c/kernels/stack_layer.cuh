@@ -32,13 +32,16 @@ struct LayerStep {};
 // Pixels of `Vectors` times 16 bytes, from the byte `Offset` of shared memory on. Pitches count
 // such vectors, and are padded so that eight neighbouring windows start in different banks. For
 // windows at stride 2, a row has its even columns first, and the odd ones from `OddColumns` on.
-template <class T_, int Offset, int Height_, int Width_, int Vectors_, int RowPitch_, int OddColumns>
+template <class T_, int Offset, int Height_, int Width_, int Vectors_, int RowPitch_,
+          int OddColumns>
 struct Patch {
   using T = T_;
   static constexpr int Height = Height_, Width = Width_, Vectors = Vectors_, RowPitch = RowPitch_;
   static constexpr int End = Offset + 16 * Height * RowPitch;
   static constexpr unsigned Phases = OddColumns ? 2 : 1, Pitch = Vectors | 1;
-  NNCC_INLINE static unsigned column(unsigned x) { return x % Phases * OddColumns + x / Phases * Pitch; }
+  NNCC_INLINE static unsigned column(unsigned x) {
+    return x % Phases * OddColumns + x / Phases * Pitch;
+  }
   NNCC_INLINE static Words* at(unsigned y, unsigned x) {
     return at_shared<Words>(Offset) + y * RowPitch + column(x);
   }
@@ -96,7 +99,7 @@ struct StackLayer {
   static_assert(Strip <= Step::Height, "a strip lies within the step's pixels");
   static constexpr bool IsDepthwise = Step::Inputs * Step::Outputs == 1;
 
-  // Under one row of a window, a warp reads `Row` vectors, and `Terms` of them go into each n8 tile.
+  // Under one row of a window, a warp reads `Row` vectors, of which `Terms` go into each n8 tile.
   // A tap of a depthwise layer is a product with a diagonal matrix.
   static constexpr int Read = Step::Read, Row = X::Taps * Read;
   static constexpr int Terms = IsDepthwise ? X::Taps : Row;
@@ -113,8 +116,10 @@ struct StackLayer {
 
   NNCC_INLINE static unsigned first_part() { return threadIdx.x / 32 % Across; }
   NNCC_INLINE static unsigned first_strip() { return threadIdx.x / 32 / Across * 16; }
-  NNCC_INLINE static bool is_idle() { return first_strip() >= unsigned(smaller(16 * Down, Strips)); }
-  NNCC_INLINE static unsigned first_input(unsigned output) { return output / Step::Outputs * Step::Inputs; }
+  NNCC_INLINE static bool is_idle() { return int(first_strip()) >= smaller(16 * Down, Strips); }
+  NNCC_INLINE static unsigned first_input(unsigned output) {
+    return output / Step::Outputs * Step::Inputs;
+  }
   NNCC_INLINE static unsigned first_vector(unsigned part) {
     return Read == Step::From::Vectors ? 0 : first_input(part * Step::WarpN) / 8;
   }
@@ -128,7 +133,9 @@ struct StackLayer {
     NNCC_ELEMENTS(N8) own.bias[e] = op.bias(Step{}, at.band, pair_of(part, e));
     return own;
   }
-  NNCC_INLINE Weights first_weights() const { return is_idle() ? Weights{} : weights_of(first_part()); }
+  NNCC_INLINE Weights first_weights() const {
+    return is_idle() ? Weights{} : weights_of(first_part());
+  }
 
   // The top of the n-th strip. The last row of strips moves up to fit, and repeats some pixels.
   struct Pixel { unsigned y, x, repeated; };
@@ -141,7 +148,8 @@ struct StackLayer {
   // Two vectors of the input, as an operand. An element with no weight must not bring a NaN.
   NNCC_INLINE static Words operand(const Words* line, int first, int second) {
     const auto place = [](int n) { return From::column(n / Read) + n % Read; };
-    Words a = load_words(line + place(first) + int(lane_id() / 16) * (place(second) - place(first)));
+    const int onward = int(lane_id() / 16) * (place(second) - place(first));
+    Words a = load_words(line + place(first) + onward);
     NNCC_ELEMENTS(4) {
       const int vector = e < 2 ? first : second;
       const unsigned holes = vector < 8 ? Step::Holes >> 8 * vector % 64 & 255 : 0;
@@ -180,10 +188,11 @@ struct StackLayer {
   NNCC_INLINE void confine(Acc& acc, unsigned first, int part) const {
     const auto term = [&](int i, int n8, int e, unsigned n) {
       const Pixel p = strip(first + own_row(i % 2));
-      const unsigned tap = n / Step::Inputs, column = own_column(2 * n8 + e), start = first_vector(part);
+      const unsigned tap = n / Step::Inputs, column = own_column(2 * n8 + e);
+      const unsigned start = first_vector(part), own_tap = n8 * From::Taps + tap;
       const unsigned input = first_input(part * Step::WarpN + column) + n % Step::Inputs;
-      const unsigned k = minimum(input - 8 * start, 8u * Read - 1);  // for the padding of the outputs
-      const unsigned word = IsDepthwise ? n8 * From::Taps + tap : (n8 * From::Taps + tap) * Read + k / 8;
+      const unsigned k = minimum(input - 8 * start, 8u * Read - 1);  // a padded output has none
+      const unsigned word = IsDepthwise ? own_tap : own_tap * Read + k / 8;
       const int lane = (IsDepthwise ? 0 : column % 8 * 4) + k % 8 / 2;
       const auto weights = op.weights(Step{}, at.band, part, word / 4, lane);
       const Words* const under = From::corner(p.y + i / 2, p.x) + From::tap(tap) + start;
@@ -194,7 +203,8 @@ struct StackLayer {
     recompute<2, 2>(acc, bias, true, From::Taps * Step::Inputs, term);
   }
 
-  // A lane's results in the n-th strip, of the first or second eight. All loads come before the first store.
+  // A lane's results in the n-th strip, of the first or second eight. It loads all, and then
+  // stores all, since the compiler cannot move a load above a store.
   NNCC_INLINE void keep(Acc& acc, int eight, unsigned n, int part) const {
     using Residual = typename Step::Residual;
     const Pixel p = strip(n);
@@ -212,7 +222,9 @@ struct StackLayer {
       const bool is_new = row >= Strip - Step::Height % Strip || row >= int(p.repeated);
       const bool has_channels = n8 < To::Vectors - (Parts - 1) * N8 || part < Parts - 1;
       auto* const place = To::element(p.y + row, p.x, 2 * pair_of(part, n8));
-      if (exists<16>(n, Strips) && is_new && has_channels) store(reinterpret_cast<unsigned*>(place), results[e]);
+      if (exists<16>(n, Strips) && is_new && has_channels) {
+        store(reinterpret_cast<unsigned*>(place), results[e]);
+      }
     }
   }
 
