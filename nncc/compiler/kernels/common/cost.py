@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from math import ceil, hypot
 from typing import NamedTuple
 
-from nncc.compiler.kernels.common.target import Target
+from nncc.compiler.kernels.common.target import Target, threads_with
 
 # In microseconds, the least that a launch adds to a run: when empty, and with a load and a store.
 EMPTY_LAUNCH_TIME, LAUNCH_TIME = 0.75, 2.0
@@ -75,9 +75,8 @@ class Resources:
         Without such a bound ptxas takes all the registers that it can use, and adds a wave.
         """
         wanted = ceil(self.blocks / target.processors / max(self.waves(target), 1))
-        registers = 8 * ceil(max(self.counts.registers, LEAST_REGISTER_BOUND) / 8)
-        warps = 4 * (512 // registers)  # each scheduler has a quarter of the registers
-        return max(min(wanted, 32 * warps // self.threads), 1)
+        threads = threads_with(max(self.counts.registers, LEAST_REGISTER_BOUND))
+        return max(min(wanted, threads // self.threads), 1)
 
     def waves(self, target: Target) -> int:
         held = target.resident_blocks(self.threads, self.shared_bytes, self.counts.registers or 64)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from itertools import product
+from math import ceil
 
 from nncc.base.devices import ARCHITECTURES, DEVICES, Architecture, Device, architecture
 from nncc.base.options import Options, Winograd
@@ -35,7 +36,12 @@ class Target:
     def resident_blocks(self, threads: int, shared_bytes: int, registers: float = 64) -> int:
         """The blocks that a multiprocessor holds at once. Each takes 1 KB more shared memory."""
         fitting = self.architecture.processor_shared_kb * 1024 // (shared_bytes + 1024)
-        return max(1, min(16, 1536 // threads, fitting, int(65536 / min(registers, 255) / threads)))
+        return max(1, min(16, 1536 // threads, fitting, threads_with(registers) // threads))
+
+
+def threads_with(registers: float) -> int:
+    """The most on a multiprocessor. Each of four schedulers gives its warps registers in eights."""
+    return 4 * 32 * (512 // (8 * ceil(min(registers, 255) / 8)))
 
 
 def target_for(options: Options) -> Target:
