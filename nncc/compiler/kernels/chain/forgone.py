@@ -15,10 +15,11 @@ from nncc.compiler.kernels.common.statistic import statistic_of
 
 
 def saves_a_read(chain: Chain, context: Context) -> bool:
-    """It does not if a layer beside the next reads that input too, or a statistic of it does."""
+    """It does not if a 1x1 layer beside the next reads that input too, or a statistic of it does."""
     own, last = chain.own.load.tensor, chain.next.stage
     peers = context.analysed(_peers, context.program.stages[0])[last] - {last}
-    return not any(own in x.sources for x in peers) and not _has_statistic(own, context.program)
+    is_shared = any(own in x.sources and x.form and len(x.form.k) == 1 for x in peers)
+    return not is_shared and not _has_statistic(own, context.program)
 
 
 def forgone_time(chain: Chain, stages: Sequence[Stage], context: Context) -> float:
