@@ -13,7 +13,8 @@ from nncc.plan.manifest import read_manifest
 
 # What runs every time. The tests below hold the first list to every kernel, and the second to every
 # template that places its own wait for the launch before it, or uses a cluster.
-ON_ORIN = """statistics statistics_of_pools
+ON_ORIN = """chain_fire chain_int8
+    statistics statistics_of_pools
     pool_chain stack prologue
     fp16 fp32 tf32 conv_fp16 conv_int8 conv_pool_int8 winograd_f2 expand_and_filter
     inverted_residual_int8 depthwise pool attention_fp32 integer_products four_bits_tiled
