@@ -15,7 +15,7 @@ from nncc.compiler.kernels.common.statistic import statistic_of
 
 
 def saves_a_read(chain: Chain, context: Context) -> bool:
-    """It does not if a 1x1 layer beside the next reads that input too, or a statistic of it does."""
+    """It does not if another 1x1 layer or a statistic reads that input at the same time."""
     own, last = chain.own.load.tensor, chain.next.stage
     peers = context.analysed(_peers, context.program.stages[0])[last] - {last}
     is_shared = any(own in x.sources and x.form and len(x.form.k) == 1 for x in peers)
