@@ -259,12 +259,13 @@ class _Entry:
         )
 
     def completed(self, launch: Launch) -> list[Tensor]:
-        """The tensors that were cut into pieces, and of which no later launch writes any."""
+        """The tensors whose last piece it stores. A launch may also keep a piece to itself."""
         program = self.program
         wholes = [program.placed[x][0] for x in launch.targets if isinstance(x, Piece)]
         later = program.launches[program.launches.index(launch) + 1 :] if wholes else ()
         unfinished = {y for other in later for x in other.targets for y in program.wholes(x)}
-        return [x for x in dict.fromkeys(wholes) if x not in unfinished]
+        pieces = {x: {y for stage in program.writers[x] for y in stage.targets} for x in wholes}
+        return [x for x in pieces if x not in unfinished and pieces[x] <= program.stored]
 
     def view(self, tensor: Tensor) -> View:
         storage = self.layouts[tensor]
