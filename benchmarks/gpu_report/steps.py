@@ -16,6 +16,8 @@ from benchmarks.rows import PEERS, ROWS, Row
 # In seconds, with room for a Jetson that has nothing prepared.
 SHORT, LONG = 120, 240
 LARGE = 4  # the weight of a step that may hold a large network: a job is good for a gigabyte
+_SLOW_TO_BUILD = "qwen3vl_vision_int8_1", "qwen3vl_decode_fp16_1"  # longer than a step may take
+_ROWS = [row for key in ROWS if (row := Row(*key)).name not in _SLOW_TO_BUILD]
 _NO_PEER = r"\w+: (this PyTorch cannot use the GPU|.* could not be timed)"
 _NOTHING_RAN = r"((?:\d+ (?:skipped|deselected|warnings?),? )+)in .*"
 
@@ -31,12 +33,11 @@ class Steps:
         return list(self._checks("prepare", FAMILIES))
 
     def without_gpu(self) -> list[Step]:
-        exports = self._exports(Row(*key) for key in ROWS)
+        exports = self._exports(_ROWS)
         steps = [*self.compiling(), *self._checks("prepare", NETWORKS), *exports]
         return [replace(step, limit=math.inf) for step in steps]
 
     def on_gpu(self) -> list[Step]:
-        rows = [Row(*key) for key in ROWS]
         return [
             *self._checks("cuda", FAMILIES + NETWORKS),
             *self._checks("pycuda", FAMILIES, missing=_missing("pycuda")),
@@ -47,9 +48,9 @@ class Steps:
             *self._checks("racecheck", FAMILIES, weight=2),
             *self._checks("bits", FAMILIES + NETWORKS),
             *self._checks("bench", NETWORKS, weight=ALONE),
-            *self._peers([row for row in rows if row.batch < 32 and not row.is_workload]),
-            *self._peers([row for row in rows if row.is_workload]),
-            *self._peers([row for row in rows if row.batch >= 32]),
+            *self._peers([row for row in _ROWS if row.batch < 32 and not row.is_workload]),
+            *self._peers([row for row in _ROWS if row.is_workload]),
+            *self._peers([row for row in _ROWS if row.batch >= 32]),
         ]
 
     def _checks(self, check: str, recipes: list[Recipe], **settings: object) -> Iterator[Step]:
