@@ -30,6 +30,12 @@ def fused(monkeypatch):
     fuse_multiply_adds(monkeypatch)
 
 
+@pytest.fixture
+def unchained(monkeypatch):
+    """No 1x1 layer joins the GEMM or the convolution before it, whose result is then stored."""
+    monkeypatch.setattr("nncc.compiler.kernels.chain.pattern.MOST_WEIGHTS", 0)
+
+
 @pytest.fixture(autouse=True)
 def _fused_on_request(request):
     from support import needs_nvcc

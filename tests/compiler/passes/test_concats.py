@@ -51,14 +51,14 @@ def buffers_of(plan):
     return {view.name: view.buffer for launch in plan.launches for view in launch.results}
 
 
-def test_a_tensor_that_was_split_lies_in_the_concat():
+def test_a_tensor_that_was_split_lies_in_the_concat(unchained):
     plan = compiled(split_block(32), **ORIN).plan
     assert_only_layers(plan)
     assert buffers_of(plan)["t"] == buffers_of(plan)["c"]
     assert_matches_onnxruntime(split_block(32), INPUTS, **ORIN)
 
 
-def test_parts_that_would_share_sectors_lie_apart():
+def test_parts_that_would_share_sectors_lie_apart(unchained):
     plan = compiled(split_block(8), **ORIN).plan
     assert_only_layers(plan)
     assert buffers_of(plan)["t"] != buffers_of(plan)["c"]

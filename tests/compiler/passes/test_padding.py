@@ -91,7 +91,7 @@ def test_the_padding_passes_through_a_depthwise_layer_and_a_residual():
     assert_matches_onnxruntime(model, INPUTS, **ORIN)
 
 
-def test_a_matmul_of_odd_depth_with_a_range_of_rows():
+def test_a_matmul_of_odd_depth_with_a_range_of_rows(unchained):
     text = "s = MatMul(x, w0)  t = Tanh(s)  y = MatMul(t, w1)"
     model = model_of(text, {"x": ("n", 16)}, w0=(16, 171), w1=(171, 200))
     options = ORIN | {"dims": {"n": "1..400"}}

@@ -12,7 +12,7 @@ from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.rewrite import substitute
 from nncc.compiler.ir.scalar import Value
-from nncc.compiler.ir.tensor import Load, Tensor, loads
+from nncc.compiler.ir.tensor import Load, Piece, Tensor, loads
 from nncc.compiler.kernels.common.candidate import Context
 from nncc.compiler.kernels.common.functors import Place, axes_at
 from nncc.compiler.kernels.common.product import Gemm, with_packed_weights
@@ -136,6 +136,8 @@ def _part(layer: Gemm, stage: Stage) -> Part | None:
         return None
     readers = {reader for x in corners for reader in program.readers.get(x, ())}
     is_private = readers == {layer.stage} and program.dense.isdisjoint(corners)
+    # Checks see a tensor that was cut into pieces only as a whole, so all of those are stored.
+    is_private = is_private and not isinstance(target, Piece)
     return Part(stage, first, own, axes[0], is_private)
 
 

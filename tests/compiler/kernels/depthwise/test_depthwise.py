@@ -64,7 +64,7 @@ def kinds(model, **options):
 
 
 @pytest.mark.parametrize("name", CHAINS)
-def test_layers_share_a_launch(tmp_path, name):
+def test_layers_share_a_launch(tmp_path, name, unchained):
     shape, *layers = CHAINS[name]
     plan = check(tmp_path, separable_layers(shape, *layers), shape, **ORIN)
     [fused] = [launch for launch in plan.launches if launch.kind == "separable"]
