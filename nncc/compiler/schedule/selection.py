@@ -15,7 +15,7 @@ from nncc.compiler.kernels.common.cost import LAUNCH_TIME
 from nncc.compiler.kernels.common.target import Target
 from nncc.compiler.kernels.common.tuning import Tuning
 from nncc.compiler.schedule.candidates import Candidates, collect_candidates
-from nncc.compiler.schedule.ordering import in_running_order
+from nncc.compiler.schedule.ordering import cycle_among, in_running_order
 from nncc.compiler.schedule.prologues import could_be_prologue
 from nncc.compiler.schedule.statistics import with_statistics
 
@@ -38,7 +38,12 @@ def _select(
     groups = [x for x in found if len(x.stages) > 1 and _can_fuse(x, program, place)]
     savings = _savings(groups, alone, program)
     groups = sorted((x for x in groups if savings[x] > 0), key=lambda x: place[x.stages[0]])
-    chosen = alone | {stage: x for x in _best_disjoint(groups, savings) for stage in x.stages}
+    fused, kept = _best_disjoint(groups, savings), [x.stages for x in settled]
+    # Two groups may each need a result of the other. The one that saves less then gives way.
+    while cycle := cycle_among([*kept, *(x.stages for x in fused)], program):
+        groups.remove(min((x for x in fused if x.stages in cycle), key=savings.__getitem__))
+        fused = _best_disjoint(groups, savings)
+    chosen = alone | {stage: x for x in fused for stage in x.stages}
     ends = (x for x in program.stages if x is (taken.get(x) or chosen[x]).stages[-1])
     selections = [taken.get(x) or chosen[x].select() for x in ends]
     return program.selecting(in_running_order(selections, program))

@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from nncc.compiler.ir.node import Node
 from nncc.compiler.ir.program import Program
@@ -139,7 +140,12 @@ def _reads_source(partials: Partials) -> bool:
 def _can_run_early(statistic: Statistic, program: Program) -> bool:
     """Whether all else that its formula reads is ready when the layer runs, in the same branch."""
     reader, writer, place = statistic.reader, statistic.writer, program.stages.index
-    ready = all(place(x) <= place(writer) for x in program.producers(reader))
+    # Not even the layer's own launch may write it, since other blocks would do so meanwhile.
+    earlier = takewhile(lambda x: writer not in x.stages, program.selections)
+    done = {stage for x in earlier for stage in x.stages}
+    ready = all(
+        x in done and place(x) < place(writer) for x in program.producers(reader) - {writer}
+    )
     return ready and program.guards.get(reader) == program.guards.get(writer)
 
 

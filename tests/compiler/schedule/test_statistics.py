@@ -17,6 +17,7 @@ from support import (
 import nncc
 from benchmarks.models.layers import weights
 from nncc.backends.session import Session
+from nncc.compiler.ir.tensor import loads
 from nncc.compiler.kernels.common.tuning import describes
 from nncc.errors import MismatchError
 from nncc.project.files import write_project
@@ -255,3 +256,22 @@ def test_verify_names_a_wrong_layer_whose_result_is_not_stored(tmp_path):
     kernels.write_text(code.replace("= acc[e];", "= 2 * acc[e];"))
     with pytest.raises(MismatchError, match=r'the cause is in "a".*Conv "a"'):
         verify(project, "cpu").raise_for_failure()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"a = InstanceNormalization(t, gain, gain) b = Conv<{SAME}>(a, again)",
+        f"a = Conv<{SAME}>(t, again) b = Conv(a, back)",
+        f"a = Conv<group = 24, {SAME}>(t, each) b = Conv(a, back)",
+    ],
+)
+def test_a_statistic_does_not_read_what_its_own_launch_stores(text):
+    ending = f"c = Mul(b, a) m = ReduceMean(c, sides) d = Conv<{SAME}>(b, again) y = Add(d, m)"
+    built = compiled(model_of(f"t = Conv(x, point) {text} {ending}", (1, 16, 64, 64)), **ORIN)
+    for launch in built.program.launches:
+        values = (f.value for x in launch.functors for f in x.functions.values())
+        terms = (
+            e.value for x in launch.functors for f in x.functions.values() for e in f.epilogues
+        )
+        assert {x.tensor for x in loads(*values, *terms)}.isdisjoint(launch.targets)

@@ -136,6 +136,8 @@ def _chain_ending_with(stage: Stage, context: Context) -> Chain | None:
             )
         else:
             read_meanwhile.update(other.sources)
+    if not any(source in x.sources for x in stages):  # so another launch may keep it to itself
+        return None
     storage, own = context.layouts[source], stage.targets[0].axes
     channel = own[storage.order[-1]]
     if not 1 < len(pools) <= MOST_POOLS or storage.order[-1] in last.axes:

@@ -5,7 +5,15 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import assert_close, compiled, graph_model, normal, onnxruntime_run, write_tuning
+from support import (
+    assert_close,
+    compile_and_run,
+    compiled,
+    graph_model,
+    normal,
+    onnxruntime_run,
+    write_tuning,
+)
 from support.quantised import checked
 
 import nncc
@@ -136,3 +144,15 @@ def test_an_overflow_on_the_chip_is_a_fault_and_an_infinity_keeps_to_its_pixels(
         with pytest.raises(NnccError, match="too large for fp16") as caught:
             session.run({"x": np.full_like(x, 2e4)})
     assert 'Conv "b"' in str(caught.value.node)
+
+
+def test_a_chain_and_another_fusion_do_not_each_need_a_result_of_the_other():
+    """The layer `a` could compute and store `s`, and `n` could join `o`."""
+    text = f"""t = Conv(x, stem)  s = InstanceNormalization(t, gain, gain)
+        o = Conv<{chains.SAME}>(t, u)  a = Conv<{chains.SAME}>(s, w)  y = Add(a, o)
+        n = Conv(o, v)  z = Add(n, s)"""
+    known = {"stem": weights(16, 4, 1, 1), "u": weights(16, 16, 3, 3), "v": weights(16, 16, 1, 1)}
+    known |= {"w": 0.7 * known["u"], "gain": normal(16)}
+    model, inputs = graph_model(text, {"x": (1, 4, 24, 24)}, "yz", known), normal(1, 4, 24, 24)
+    got = compile_and_run(model, {"x": inputs}, winograd="off", **ORIN)
+    assert_close(got, onnxruntime_run(model, {"x": inputs}), "fp16")

@@ -1,7 +1,7 @@
 """Pools whose windows overlap, on the cpu back end."""
 
 import pytest
-from support import compiled, graph_model, normal
+from support import assert_close, compile_and_run, compiled, graph_model, normal, onnxruntime_run
 from support.kernel_checks import check
 
 from benchmarks.models.detectors import pyramid_pools
@@ -54,3 +54,15 @@ def test_a_pool_whose_result_is_needed_before_the_next_stays_apart():
 
 def test_a_map_too_large_for_shared_memory_takes_a_launch_for_each_pool():
     assert templates(pyramid_pools((1, 8, 80, 80))).count("pool") == 3
+
+
+def test_later_pools_do_not_read_what_the_launch_of_the_first_keeps_to_itself():
+    window = "kernel_shape = [3, 3], pads = [1, 1, 1, 1]"
+    text = f"""t = Conv<pads = [1, 1, 1, 1]>(x, w)  a = MaxPool<{window}>(t)  y = Conv(a, v)
+        b = MaxPool<{window}>(a)  c = MaxPool<{window}>(b)  e = Concat<axis = 1>(b, c)
+        z = Conv(e, mix)"""
+    known = {"w": weights(16, 16, 3, 3), "v": weights(16, 16, 1, 1), "mix": weights(8, 32, 1, 1)}
+    model, inputs = graph_model(text, {"x": (1, 16, 20, 20)}, "yz", known), normal(1, 16, 20, 20)
+    assert "conv_pool" in templates(model)
+    got = compile_and_run(model, {"x": inputs}, **ORIN)
+    assert_close(got, onnxruntime_run(model, {"x": inputs}), "fp16")
