@@ -60,6 +60,12 @@ def pooled() -> onnx.ModelProto:
     )
 
 
+def one_layer(channels: int, filters: int, taps: int) -> onnx.ModelProto:
+    text = f"c = Conv<pads = {[taps // 2] * 4}>(x, w) y = Relu(c)"
+    given = {"w": weights(filters, channels, taps, taps)}
+    return graph_model(text, {"x": ("batch", channels, 9, 21)}, initializers=given)
+
+
 def product(rows: int, columns: int, depth: int = 1352) -> onnx.ModelProto:
     inputs, w = {"x": (rows, depth), "r": (rows, columns)}, weights(columns, depth).T
     return graph_model("p = MatMul(x, w) y = Add(p, r)", inputs, initializers={"w": w})
@@ -179,6 +185,17 @@ def branches() -> onnx.ModelProto:
     )
 
 
+def siblings() -> onnx.ModelProto:
+    """Two layers of unlike widths, whose input is too large for the L2 cache."""
+    shapes = {"stem": (64, 3), "u": (32, 64), "v": (96, 64)}
+    return graph_model(
+        "t = Conv(x, stem) a = Conv(t, u) y = Relu(a) z = Conv(t, v)",
+        {"x": (1, 3, 96, 96)},
+        ["y", "z"],
+        {name: weights(*shape, 1, 1) for name, shape in shapes.items()},
+    )
+
+
 def sort() -> onnx.ModelProto:
     return graph_model(
         "all, order = TopK(x, most) best, places = TopK(x, k) "
@@ -272,6 +289,8 @@ MERGED = {"seq": "1..3", "frames": "1..40", "past": "0..20", "heard": "0..40", "
 TRAIN = {"train": ["*"], "criteria": {"y": "mse"}}
 WHOLE = {"split_k": 1}
 SIMT, LARGE = WHOLE | {"mma": "Simt<float>"}, WHOLE | {"m": 128, "n": 128}
+THREE_ALONG_N, FIVE_ALONG_N = {"fold": 1, "warps": [2, 3, 1]}, {"fold": 1, "warps": [1, 5, 2]}
+UNROLLED = {"fold": 2, "k": 144}
 
 # A new kernel family is one more entry here.
 FAMILIES = [
@@ -284,6 +303,9 @@ FAMILIES = [
     Recipe("conv_fp16", picture, " conv<", DIRECT | FP16, {"fold": 1}),
     Recipe("conv_pool", pooled, "conv_pool<", DIRECT | FP16),
     Recipe("conv_folded", picture, " conv<", DIRECT, {"fold": 2}),
+    Recipe("conv_3_warps", partial(one_layer, 32, 48, 3), " conv<", DIRECT | FP16, THREE_ALONG_N),
+    Recipe("conv_5_warps", partial(one_layer, 32, 80, 3), " conv<", DIRECT | FP16, FIVE_ALONG_N),
+    Recipe("conv_unrolled", partial(one_layer, 3, 10, 9), " conv<", DIRECT | FP16, UNROLLED),
     Recipe("cluster_split", partial(product, 37, 44), r"__cluster_dims__\(8", FP16, {"split_k": 8}),
     Recipe("cluster_of_4", partial(product, 37, 44), r"__cluster_dims__\(4", FP16, {"split_k": 4}),
     Recipe("prologue", encoder_layer, "HasPrologue = true", FP16),
@@ -381,6 +403,7 @@ FAMILIES = [
         BATCH,
     ),
     Recipe("horizontal_fusion", branches, "horizontal fusion", FP16),
+    Recipe("alternating_blocks", siblings, "(?i)horizontal fusion", FP16),
     Recipe("sort", sort, "merge_runs<"),
     Recipe("scatter", scatters, "place_digits<"),
     Recipe("scan", scan, "scan_tiles<", {"dims": {"length": "1..2500"}}),

@@ -55,6 +55,12 @@ def test_a_family_passes(project, arch, name):
     assert_passes_on_ptx(project(name, arch), nvcc_flags="-Xptxas -warn-spills")
 
 
+def test_blocks_alternate_on_an_orin(project):
+    """With a larger L2 cache, that recipe's layers only share a launch."""
+    code = (project("alternating_blocks", "sm_87") / "src/kernels.cuh").read_text()
+    assert "blocks alternate" in code
+
+
 def included_headers(projects):
     return {path.name for project in projects for path in project.glob("runtime/*/*.cuh")}
 
