@@ -25,6 +25,7 @@ from nncc.compiler.kernels.common.folding import fold_constants
 from nncc.compiler.kernels.common.pack import is_packable
 
 PEAKS = 2.0**-10, 2.0**12  # between which the largest weight must lie, for fp16 to hold them all
+LEAST_NORMAL, MOST_SHRINKING = 2.0**-14, 16  # in fp16, and of weights that are smaller than that
 
 
 def compose_layers(program: Program) -> Program:
@@ -93,8 +94,9 @@ def _composed(first: Stage, second: Stage, load: Load) -> Stage | None:
     if later_rows * k * filters >= work or k * filters > middle * (k + filters):
         return None
     mixing = tabulate(weights, (*n, channel), FLOAT64)
-    joint = np.tensordot(mixing, tabulate(form.b, (*form.n, *form.k), FLOAT64), 1)
-    if not PEAKS[0] <= np.abs(joint).max() <= PEAKS[1]:
+    earlier = tabulate(form.b, (*form.n, *form.k), FLOAT64)
+    joint = np.tensordot(mixing, earlier, 1)
+    if not _keeps_digits(joint.reshape(filters, k), mixing, earlier):
         return None
 
     def table(data: Array, axes: Sequence[Symbol]) -> Value:
@@ -109,3 +111,13 @@ def _composed(first: Stage, second: Stage, load: Load) -> Stage | None:
         total += table(mixing @ tabulate(bias, form.n, FLOAT64), n)
     nodes = tuple(dict.fromkeys(first.nodes + second.nodes))
     return replace(second, bodies=(swap(body, product, total),), nodes=nodes)
+
+
+def _keeps_digits(joint: Array, mixing: Array, earlier: Array) -> bool:
+    """Whether fp16 holds the weights of each filter and of each input about as well as before."""
+    (filters, k), sizes = joint.shape, np.abs(joint)
+    now = np.concatenate([sizes.max(1), sizes.max(0)])
+    lines = mixing.reshape(filters, -1), earlier.reshape(-1, k).T
+    before = np.concatenate([np.abs(x).max(1) for x in lines])
+    shrinks = now < np.minimum(before / MOST_SHRINKING, LEAST_NORMAL)
+    return bool(PEAKS[0] <= now.max() <= PEAKS[1] and not shrinks.any())

@@ -43,6 +43,25 @@ def test_layers_stay_apart(model):
     assert not is_one_layer(model)
 
 
+def dense_layers(first, second):
+    """The factors scale each input of the first layer, and each filter of the second."""
+    weights = {"w0": normal(16, 64) * np.float32(first)[..., None], "w1": normal(64, 32) * second}
+    weights = {name: np.float32(x) for name, x in weights.items()}
+    return graph_model("s = MatMul(x, w0)  y = MatMul(s, w1)", {"x": (80, 16)}, ["y"], weights)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"), [([2e-4] * 8 + [10] * 8, 2e-4), (2e-4, np.array([2e-4] * 31 + [10]))]
+)
+def test_layers_stay_apart_if_the_weights_of_one_input_or_filter_would_underflow(first, second):
+    assert not is_one_layer(dense_layers(first, second))
+
+
+def test_dead_inputs_and_filters_do_not_change_the_plan():
+    fading = 10.0 ** -np.arange(32)
+    assert is_one_layer(dense_layers(fading[::2] / 4, np.append(fading[:8], np.ones(24)) / 8))
+
+
 def test_a_dense_layer_on_tokens_joins_the_layer_after_a_resize():
     """As in SegFormer's head."""
     text = """s = MatMul(x, w0)  t = Add(s, b)  u = Transpose<perm = [0, 2, 1]>(t)
