@@ -2,7 +2,7 @@
 
 import re
 
-VERSION = "0.3.0.dev0"
+VERSION = "0.3.0"
 
 
 def is_later(release: str) -> bool:
