@@ -340,7 +340,13 @@ FAMILIES = [
         "stack_sliced", partial(stacks.squeezed, (2, 5, 7, 7)), "Slices = 4", FP16, {"n_blocks": 4}
     ),
     Recipe("stack_bf16", partial(stacks.inverted_residuals, (1, 5, 10, 13)), " stack<", BF16),
-    Recipe("decoder_bf16", llama, r"Floats<bfloat16(.*\n)*.* attention<", BF16 | DECODER),
+    Recipe(
+        "decoder_bf16",
+        llama,
+        r"Floats<bfloat16(.*\n)*.* attention<",
+        BF16 | DECODER,
+        {"method": "gemv"},
+    ),
     Recipe("training_bf16", convolutions, "wgrad<", BATCH | BF16 | TRAIN),
     Recipe("integer_products", integer_products, "Int8<signed char, unsigned char>"),
     Recipe("conv_int8", lambda: with_qdq(picture()), " conv<", BATCH | INT8, {"fold": 1}),

@@ -49,7 +49,7 @@ def calls_to_build(model, directory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size"), [("elementwise", 192), ("convolutions", 72), ("wide", 72)]
+    ("kind", "size"), [("elementwise", 192), ("convolutions", 104), ("wide", 104)]
 )
 def test_work_grows_in_step_with_the_nodes(kind, size, tmp_path):
     """Each size is past what one kernel holds, so that both builds weigh the same families."""

@@ -27,6 +27,9 @@ SAMPLE = [
     "megakernel_cluster",
     "reduce_split",
     "training_fp16",
+    "stack_grouped",
+    "blockwise_eight_bits",
+    "chain_mlp",
 ]
 
 
@@ -54,6 +57,8 @@ def test_the_sample_has_every_kernel_family(subject):
     folders = {path.parent.name for path in ROOT.glob("nncc/compiler/kernels/*/family.py")}
     plans = (read_manifest(subject(name).project) for name in SAMPLE)
     kinds = {launch.kind.partition("_")[0] for plan in plans for launch in plan.all_launches}
+    code = (subject(name).project / "src/kernels.cuh" for name in SAMPLE)
+    kinds |= {"chain" for x in code if "struct Next" in x.read_text()}  # of its first layer's kind
     assert "gemm" in folders and folders - kinds == set()
 
 

@@ -33,7 +33,7 @@ from nncc.compiler.schedule.deferred import deferrable
 from nncc.compiler.schedule.merging import merged
 
 LOOKAHEAD = 12  # how far a layer may move forward, which keeps its result alive for longer
-MOST_FUNCTORS = 8
+MOST_FUNCTORS, MOST_SOURCES = 8, 200  # the latter keeps its parameters well within 4 KB
 FEW_BLOCKS = 32  # even on a small GPU, so many take about as long as starting a launch
 SHORT = 16 * LAUNCH_TIME  # a longer launch has less to gain than the cost model's error
 BRIEF = 3 * LAUNCH_TIME  # so much of such a launch is its start that its grid does not matter
@@ -124,6 +124,8 @@ class _Planner:
         if sized_by_data or len({x.launches[0].when for x in group}) > 1:
             return None
         if sum(len(x.launches[0].shares) or 1 for x in group) > MOST_FUNCTORS:
+            return None
+        if sum(len(stage.sources) for x in group for stage in x.stages) > MOST_SOURCES:
             return None
         fixed = [x for x in group if not _takes_any_block(x)]
         blocks = [*self.variants(fixed[0])] if fixed else [(group[0].launches[0].threads, 1)]

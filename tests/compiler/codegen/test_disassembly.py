@@ -150,6 +150,7 @@ def test_only_weights_are_touched_before_the_wait(built, case):
 def test_an_early_activation_would_be_seen(tmp_path):
     plan = compile_to(tmp_path / "p", attention_model(64, 64), arch=["sm_90"], precision="fp16")
     header = tmp_path / "p" / "runtime/kernels/gemm.cuh"
-    early = "launch_dependents();"
-    header.write_text(header.read_text().replace(early, early + " copy_a(0);"))
+    wait, copy = "  wait_for_previous_kernel();\n", "  Stages::start("
+    early = header.read_text().replace(wait, "").replace(copy, f"  copy_a(0);\n{wait}{copy}")
+    header.write_text(early)
     assert early_spaces(plan, disassemble(tmp_path / "p", "sm_90")) & {"input", "arena"}

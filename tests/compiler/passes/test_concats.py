@@ -99,11 +99,14 @@ def test_a_reader_of_a_slice_is_charged_for_its_sectors(start, end, sectors):
     text = f"""t = Conv(x, w0)  z = Conv<pads = [1, 1, 1, 1]>(t, w1)
         start = Constant<value_ints = [{start}]>()  end = Constant<value_ints = [{end}]>()
         axis = Constant<value_ints = [1]>()  part = Slice(t, start, end, axis)
-        y = GlobalMaxPool(part)"""
+        y = ReduceMax(part, axis)"""
     weights = {"w0": normal(64, 8, 1, 1), "w1": normal(16, 64, 3, 3)}
     model = graph_model(text, INPUTS, ["y", "z"], weights)
-    [pool] = (x for x in compiled(model, **ORIN).plan.launches if x.mma is None)
-    assert pool.bytes == PIXELS * 32 * sectors + 4 * (end - start)
+    launches = compiled(
+        model, **ORIN, winograd="f2"
+    ).plan.launches  # with which it shares no launch
+    [largest] = (x for x in launches if 'ReduceMax "y"' in x.nodes)
+    assert largest.bytes == PIXELS * (32 * sectors + 4)
 
 
 def test_a_separable_block_interpolates_its_part_of_a_concat(tmp_path):

@@ -26,9 +26,11 @@ def test_a_gemm_normalises_its_rows_and_stores_them_for_a_residual(rows, options
 
 
 def test_a_gate_is_multiplied_as_the_next_layer_loads_it(tmp_path):
-    text = "h = Conv(x, u)  p = ReduceMax(h)  g = Mul(gate, p)  m = Mul(h, g)  y = Conv(m, v)"
-    inputs = {"x": normal(1, 8, 14, 14), "gate": normal(1, 672, 1, 1)}
+    text = """h = Conv(x, u)  p = GlobalAveragePool(h)  d = Conv(p, down)  r = Relu(d)
+        e = Conv(r, up)  g = Sigmoid(e)  m = Mul(h, g)  y = Conv(m, v)"""
+    inputs = {"x": normal(1, 8, 14, 14)}
     given = {"u": weights(672, 8, 1, 1), "v": weights(112, 672, 1, 1)}
+    given |= {"down": weights(28, 672, 1, 1), "up": weights(672, 28, 1, 1)}
     plan = check(tmp_path, graph_model(text, inputs, (), given), inputs, **ORIN)
     assert "m" not in [view.name for x in plan.launches for view in x.results]
 

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from heapq import nlargest
 from itertools import zip_longest
 from math import inf
 
@@ -33,9 +34,9 @@ from nncc.compiler.kernels.reduce.usage import operations_of, usage
 
 THREADS = 512
 BLOCKS = 8  # the most in a cluster, and the most that repeat each other's work
-MOST_STEPS, MOST_LOADS = 48, 400  # which bound its code, and keep its parameters within 4 KB
+MOST_STEPS, MOST_LOADS = 48, 240  # which bound its code, and keep its parameters within 4 KB
 LOOKBACK = 64  # stages
-SHORT_CHAINS = 4  # so many are always offered
+SHORT_CHAINS, LONG_CHAINS = 4, 4  # the former are always offered, and at most so many others
 MOST_OPERATIONS = 1 << 19  # of a step, for each block: no more are worth counting
 # The largest tensor that a block copies to shared memory: if it runs all of a step, and if a part.
 NEAR_BYTES = 32 << 10, 4 << 10
@@ -65,11 +66,13 @@ def candidates(last: Stage, context: Context) -> Offers:
 
 def _likely_chains(last: Stage, context: Context) -> Iterable[tuple[Stage, ...]]:
     """The short ones, and those that begin after a stage for which one block is too little."""
-    chains, found = list(_chains(last, context)), dict[tuple[Stage, ...], None]()
-    for n, (chain, longer) in enumerate(zip_longest(chains, chains[1:])):
+    chains, losses = list(_chains(last, context)), dict[tuple[Stage, ...], float]()
+    for chain, longer in zip_longest(chains[SHORT_CHAINS:], chains[SHORT_CHAINS + 1 :]):
         added = set(longer or ()).difference(chain)
-        if n < SHORT_CHAINS or not added or any(_loss(x, context) > LAUNCH_TIME / 2 for x in added):
-            found[_without_side_work(chain, context)] = None
+        losses[chain] = max((_loss(x, context) for x in added), default=inf)
+    likeliest = nlargest(LONG_CHAINS, losses, key=losses.__getitem__)
+    likely = [*chains[:SHORT_CHAINS], *(x for x in likeliest if losses[x] > LAUNCH_TIME / 2)]
+    found = dict.fromkeys(_without_side_work(chain, context) for chain in likely)
     return [chain for chain in found if len(chain) > 1]
 
 
