@@ -52,6 +52,7 @@ def header(model, **options):
     return host_sources(compiled(model, name="net", **options).plan, golden=False)["include/net.h"]
 
 
+@pytest.mark.usefixtures("unchained")
 def test_numbered_tensors_are_named_after_their_layers_and_biases_as_biases():
     result = compiled(branches(), **ORIN)
     assert identifiers(result.plan, "arena") == {"conv_0_out", "concat_4_out"}
@@ -60,6 +61,7 @@ def test_numbered_tensors_are_named_after_their_layers_and_biases_as_biases():
     np.testing.assert_array_equal(result.weights["conv_2_bias"].ravel(), normal(32, seed=4))
 
 
+@pytest.mark.usefixtures("unchained")
 def test_layers_that_share_a_launch_keep_their_own_names():
     result = compiled(branches(), **ORIN)
     assert {'Conv "Conv_0"', 'Conv "Conv_2"'} <= set(result.plan.launches[0].nodes)
@@ -67,6 +69,7 @@ def test_layers_that_share_a_launch_keep_their_own_names():
     assert structs[:2] == ["conv_0_op", "conv_2_op"]
 
 
+@pytest.mark.usefixtures("unchained")
 def test_a_numbered_node_takes_the_name_of_its_weight():
     plan = compiled(branches("head.classes.weight"), **ORIN).plan
     assert plan.launches[-1].name == "head_classes"
@@ -87,6 +90,7 @@ def test_the_constants_of_a_normalisation_are_named_by_their_uses():
     np.testing.assert_array_equal(result.weights["norm_bias"].ravel(), given["shift"])
 
 
+@pytest.mark.usefixtures("unchained")
 def test_a_comment_names_all_that_its_launch_writes():
     plan = compiled(branches(), **ORIN).plan
     comments = launch_comments(plan)
