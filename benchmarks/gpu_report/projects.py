@@ -339,7 +339,13 @@ FAMILIES = [
     Recipe(
         "stack_sliced", partial(stacks.squeezed, (2, 5, 7, 7)), "Slices = 4", FP16, {"n_blocks": 4}
     ),
-    Recipe("stack_bf16", partial(stacks.inverted_residuals, (1, 5, 10, 13)), " stack<", BF16),
+    Recipe(
+        "stack_bf16",
+        partial(stacks.inverted_residuals, (1, 5, 10, 13)),
+        " stack<",
+        BF16,
+        {"method": "stack"},
+    ),
     Recipe(
         "decoder_bf16",
         llama,
@@ -365,7 +371,10 @@ FAMILIES = [
     Recipe("gemv_eight_bits", partial(four_bit_product, 1, 700, 1024, bits=8), "EightBits<"),
     Recipe("gemv_integers", lambda: with_qdq(product(1, 700)), "Integers<", INT8),
     Recipe(
-        "float8", partial(float8_layer, "MatMul", (70, 200), (200, 52), E5M2, axis=1), "MmaFloat8"
+        "float8",
+        partial(float8_layer, "MatMul", (70, 200), (200, 52), E5M2, axis=1),
+        "MmaFloat8",
+        tile={"split_k": 1},
     ),
     Recipe(
         "conv_float8",
@@ -376,6 +385,7 @@ FAMILIES = [
         "gemv_float8",
         partial(float8_layer, "MatMul", (1, 1024), (1024, 700), None, axis=1),
         "ScaledFloats<",
+        tile={"group_size": 16},
     ),
     Recipe("noise", noise, "philox", {"capacities": {"steps": 500}}),
     Recipe("four_bits_tiled", partial(four_bit_product, 150, 264, 416), "gemm<", FP16),
