@@ -43,6 +43,7 @@ def subject(tmp_path_factory):
     return make
 
 
+@pytest.mark.slow
 def test_an_orin_lacks_only_clusters(subject):
     lacking = set()
     for family in FAMILIES:

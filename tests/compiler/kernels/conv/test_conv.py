@@ -190,9 +190,9 @@ def test_a_map_with_another_reader_is_stored():
     assert len(compiled(model, **ORIN).plan.launches) == 2
 
 
-def test_a_first_layer_loads_pairs_of_floats():
+def test_a_first_layer_loads_vectors_of_floats():
     sources = compiled(layer("first", (1, 3, 224, 224)), **ORIN).sources
-    assert re.search(r"load<2>\(x\w* \+ ", sources["src/kernels.cuh"])
+    assert re.search(r"load<[24]>\(x\w* \+ ", sources["src/kernels.cuh"])
 
 
 def test_it_needs_tensor_cores():

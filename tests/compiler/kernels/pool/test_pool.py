@@ -8,7 +8,8 @@ from benchmarks.models.detectors import pyramid_pools
 from benchmarks.models.layers import overlapping_pools, weights
 
 
-def test_pools_take_two_passes(tmp_path):
+def test_pools_take_two_passes(tmp_path, monkeypatch):
+    monkeypatch.setattr("nncc.compiler.kernels.pool.chain.MOST_POOLS", 1)
     model = overlapping_pools(("batch", 5, "height", 23))
     dims = {"batch": "1..3", "height": "9..90"}
     options = {"device": "orin-nano", "precision": "fp16", "dims": dims}
