@@ -53,8 +53,9 @@ class Estimator:
         stages = [*dict.fromkeys(x for t in launch.targets for x in self._writers(t))]
         if not launch.calls_templates or not stages:
             return
+        run = (x for functor in launch.functors for x in self.program.stages_of(functor))
+        yield from dict.fromkeys(filter(None, map(self._unfused_attention, (*stages, *run))))
         if launch.is_generic:
-            yield from dict.fromkeys(filter(None, map(self._unfused_attention, stages)))
             yield from dict.fromkeys(filter(None, map(self._untiled_product, stages)))
             if all(map(self._only_moves, stages)):
                 yield "it only moves data, which no other launch could take over"
@@ -67,11 +68,13 @@ class Estimator:
         return [*self.program.writers.get(tensor, ())]
 
     def _unfused_attention(self, softmax: Stage) -> str | None:
-        """For a softmax that runs by itself between two matrix products, why it does."""
+        """For a softmax whose scores are stored between two matrix products, why they are."""
         if softmax.form or not _is_softmax(softmax):
             return None
         before, after = self._nearest_product(softmax, False), self._nearest_product(softmax, True)
         if not (before and before.form and after and after.form):
+            return None
+        if before.targets[0] not in self.program.stored:
             return None
         if any(all(x.tensor.steady for x in loads(form.b)) for form in (before.form, after.form)):
             return None  # A layer with weights, as around a detector's distribution of distances.

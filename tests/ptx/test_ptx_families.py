@@ -23,7 +23,7 @@ ON_ORIN = """chain_fire chain_int8
     attention_32_rows blockwise"""
 ON_THOR = """statistics_of_pools pool_chain blockwise
     cluster_of_4 megakernel_cluster conv_fp16 winograd_f2 inverted_residual_int8 depthwise
-    pool rnn decoder stack training_fp16 float8"""
+    pool rnn decoder stack training_fp16 float8 gemv_float8"""
 QUICK = {"sm_87": ON_ORIN.split(), "sm_110": ON_THOR.split()}
 TOO_LARGE_A_CLUSTER = {
     "sm_87": {"cluster_split", "cluster_of_4", "megakernel_cluster"},

@@ -28,7 +28,7 @@ SHAPE = (1, 16, 48, 48)  # too much work for one launch
 
 
 def network(seed=0):
-    weights = {"a": normal(32, 16, 3, 3, seed=seed) / 12, "b": normal(16, 32, 1, 1, seed=seed) / 6}
+    weights = {"a": normal(32, 16, 3, 3, seed=seed) / 12, "b": normal(64, 32, 1, 1, seed=seed) / 6}
     nodes = "t = Conv<pads = [1, 1, 1, 1]>(x, a)  u = Relu(t)  y = Conv(u, b)"
     return graph_model(nodes, {"x": SHAPE}, initializers=weights)
 

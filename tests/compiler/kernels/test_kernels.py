@@ -28,6 +28,7 @@ def test_query_key_and_value_share_a_launch():
     assert kinds == ["gemm", "attention", "gemm"]
 
 
+@pytest.mark.usefixtures("unchained")
 def test_concat_split_and_reshape_copy_nothing(tmp_path):
     model = graph_model(
         "a = Conv(x, w1) b = Conv(x, w2) r = Relu(b) c = Concat<axis = 1>(a, r) d = Conv(c, w3) "
