@@ -64,7 +64,7 @@ FAULTS = {
     ),
     # The kernels do nothing, so that no access can give them away.
     "no_griddepcontrol_wait": Fault(
-        "state",
+        "fp16",
         "sm_110",
         KERNELS,
         r"(?m)^net_kernel_\w+\([^{]*\{",
