@@ -37,6 +37,8 @@ from nncc.compiler.kernels.common.product import Gemm, gemm_of
 from nncc.compiler.kernels.common.tile import Tile, round_up
 from nncc.compiler.kernels.common.tuning import method_choice, tuning_key
 
+TIE = 0.05  # microseconds: a tie goes to a kernel that keeps the probabilities in float32
+
 
 def layout_preferences(stage: Stage, program: Program) -> LayoutPreferences | None:
     """Unlike the GEMM kernel, it reads its values by rows, as they lie."""
@@ -58,6 +60,7 @@ def candidates(stage: Stage, context: Context) -> Offers:
     problem, key = Problem(gemm.mma, *costs, **sizes), tuning_key(**sizes, mma=gemm.mma.name)
     stages, method = [*found.absorbed, stage], method_choice(key, "attention")
     tiles, build = timed(problem, context.target), partial(_launches, found, gemm, problem)
+    tiles = [(tile, cost + TIE * is_narrow(tile.mma.a)) for tile, cost in tiles]
     yield from offers("attention", stages, method, key, tiles, build, block=None)
 
 
