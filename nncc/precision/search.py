@@ -5,6 +5,7 @@ what its plan rounds goes to fp32: for its range, and then for accuracy.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -36,8 +37,13 @@ from nncc.precision.ranking import fewest
 # The search aims at this share of the bound, since a device rounds a little otherwise than the
 # simulation, and other data errs a little otherwise than the user's.
 AIM = 0.95
+_INT8_AIMS = AIM, AIM / 2, AIM / 8
 _NOISE = "seeded noise"
 _REBUILD = "run `nncc build` with these weights, and ship the code too"
+
+
+class _BeyondBound(NnccError):
+    """No layer is left to raise to fp32."""
 
 
 @dataclass(frozen=True)
@@ -89,15 +95,23 @@ class Search:
     _data: list[Data] = field(default_factory=list)
 
     def planned(self) -> Planned:
-        return self.within_bound(self.compiled())
+        """If a plan misses the bound that its int8 layers met in their trials, they aim lower."""
+        retries = needs_calibration(self.given, self.options) and not self.shipped
+        *higher, lowest = _INT8_AIMS if retries else (AIM,)
+        for share in higher:
+            with suppress(_BeyondBound):
+                return self.within_bound(self.compiled(share))
+        return self.within_bound(self.compiled(lowest))
 
-    def compiled(self) -> Planned:
-        """With its int8 layers chosen."""
+    def compiled(self, share: float = AIM) -> Planned:
+        """With its int8 layers chosen for this share of the bound."""
         model, options = self.given, self.options
         if needs_calibration(model, options):
             plan, reducible = surveyed(model, options)
+            self._data.clear()  # calibration must see every run evaluated
             self._read(plan)
-            aim = None if self.shipped else AIM * (options.max_error or default_bound(plan, model))
+            bound = options.max_error or default_bound(plan, model)
+            aim = None if self.shipped else share * bound
             model, options = quantise(self._data, options, reducible, aim)
         self.progress("compiling", 0, 0)
         planned = compile_as_recorded(model, options, self.watch)
@@ -226,7 +240,7 @@ class Search:
         if self.shipped:
             problem = f"with the precisions of the shipped code, {problem}"
             return NnccError(problem, hint=_REBUILD)
-        return NnccError(
+        return _BeyondBound(
             f"even with every layer in fp32, {problem}",
             node=floats.most_sensitive(worst.data),
             hint="that node's rounding matters most. Allow a larger --max-error",

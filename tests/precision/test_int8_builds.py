@@ -11,6 +11,7 @@ import nncc
 from benchmarks.models.layers import weights
 from nncc.api import pack_weights
 from nncc.errors import MismatchError, NnccError
+from nncc.precision import search
 from nncc.tools.evaluate import evaluate
 from nncc.tools.verify import verify
 
@@ -146,3 +147,17 @@ def test_lenet_keeps_its_accuracy(tmp_path):
     [want] = onnxruntime_run(model, {port: images}).values()
     right, before = (np.mean(y.argmax(1) == digits["labels"]) for y in (got, want))
     assert before > 0.9 and right >= before - 0.01
+
+
+def test_layers_leave_int8_if_the_plan_misses_what_their_trials_promised(tmp_path, monkeypatch):
+    aims, choose = [], search.quantise
+
+    def trusting_at_first(data, options, reducible, aim):
+        aims.append(aim)
+        return choose(data, options, reducible, aim if aims[1:] else 1)
+
+    monkeypatch.setattr(search, "quantise", trusting_at_first)
+    model = graph_model("y = MatMul(x, w)", {"x": (64, 64)}, (), {"w": normal(64, 64)})
+    np.savez(data := tmp_path / "data.npz", x=normal(64, 64, seed=1))
+    plan = nncc.build(model, tmp_path / "p", precision="int8", calibrate=data, max_error=2e-3).plan
+    assert aims[1] < aims[0] and plan.raised
