@@ -60,7 +60,7 @@ def candidates(stage: Stage, context: Context) -> Offers:
     problem, key = Problem(gemm.mma, *costs, **sizes), tuning_key(**sizes, mma=gemm.mma.name)
     stages, method = [*found.absorbed, stage], method_choice(key, "attention")
     tiles, build = timed(problem, context.target), partial(_launches, found, gemm, problem)
-    tiles = [(tile, cost + TIE * is_narrow(tile.mma.a)) for tile, cost in tiles]
+    tiles = ((tile, cost + TIE * is_narrow(tile.mma.a)) for tile, cost in tiles)
     yield from offers("attention", stages, method, key, tiles, build, block=None)
 
 
