@@ -79,7 +79,7 @@ def run(folder, model, inputs, **options):
         (lambda: dequantised(np.int8), 128, None),
         slow(lambda: packed(block=32), 32, (256, 128, 128)),
         slow(lambda: packed(block=256), 128, None),
-        slow(lambda: packed(block=32, bits=2), 32, None),
+        slow(lambda: packed(block=128, bits=2), 128, None),
         slow(lambda: packed(block=32, bits=8), 32, (64, 64, 128)),
         slow(lambda: packed(block=128, bits=8, zeros=True), 128, None),
         slow(lambda: dequantised(ml_dtypes.int4, 64), 64, None),
