@@ -66,4 +66,7 @@ def test_what_training_resnet18_costs(everything):
         arithmetic = [sum(x.operations for x in found) for found in (step, inference.launches)]
         assert launches <= 4 * before and arithmetic[0] <= 3.5 * arithmetic[1]
     else:
-        assert launches <= before + 6 and plan.workspace_bytes <= 1.1 * inference.workspace_bytes
+        # Only inference takes the average pool into the last convolution's epilogue.
+        pools = sum(x.name.startswith("avgpool") for x in step)
+        assert launches - pools <= before + 6
+        assert plan.workspace_bytes <= 1.1 * inference.workspace_bytes

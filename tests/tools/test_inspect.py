@@ -161,7 +161,7 @@ def test_the_page_shows_errors_and_times(cli):
 
 @needs_chromium
 def test_the_page_holds_hundreds_of_launches(cli):
-    layers = (f"t{n + 1} = MatMul(t{n}, w)" for n in range(200))
+    layers = (f"p{n} = MatMul(t{n}, w)  t{n + 1} = Relu(p{n})" for n in range(200))
     weights = {"w": np.eye(8, dtype=np.float32)}
     model = graph_model("  ".join(layers), {"t0": (4, 8)}, (), weights)
     plan = nncc.build(model, "out", winograd="f2").plan  # which keeps small layers apart

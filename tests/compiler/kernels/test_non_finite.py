@@ -272,7 +272,8 @@ def test_reach_on_ptx(tmp_path, monkeypatch, layer, template, tile, options):
     inputs[name] = with_values(inputs[name], [-np.inf], rng)
     np.savez(golden := tmp_path / "golden.npz", **inputs)
     nncc.build(model, tmp_path / "p", golden=[golden], **options)
-    assert_passes_on_ptx(tmp_path / "p")
+    is_too_old = options["device"] == "tx2"  # for nvcc 13
+    assert_passes_on_ptx(tmp_path / "p", "sm_75" if is_too_old else None)
 
 
 def test_winograds_transform_may_leave_the_range_of_fp16(tmp_path):
