@@ -49,7 +49,12 @@ def calls_to_build(model, directory):
 
 
 @pytest.mark.parametrize(
-    ("kind", "size"), [("elementwise", 192), ("convolutions", 104), ("wide", 104)]
+    ("kind", "size"),
+    [
+        ("elementwise", 192),
+        ("convolutions", 104),
+        pytest.param("wide", 104, marks=pytest.mark.slow),
+    ],
 )
 def test_work_grows_in_step_with_the_nodes(kind, size, tmp_path):
     """Each size is past what one kernel holds, so that both builds weigh the same families."""
@@ -69,7 +74,9 @@ def test_a_build_holds_few_copies_of_the_weights(tmp_path):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("operator", ["Mean", "Max", pytest.param("Sum", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "operator", ["Max", *(pytest.param(x, marks=pytest.mark.slow) for x in ("Mean", "Sum"))]
+)
 def test_thousands_of_operands_are_split_among_kernels(tmp_path, operator):
     inputs = {f"x{n}": (4,) for n in range(4000)}
     model = graph_model([onnx.helper.make_node(operator, list(inputs), ["y"])], inputs)

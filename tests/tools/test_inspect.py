@@ -160,6 +160,7 @@ def test_the_page_shows_errors_and_times(cli):
 
 
 @needs_chromium
+@pytest.mark.slow
 def test_the_page_holds_hundreds_of_launches(cli):
     layers = (f"p{n} = MatMul(t{n}, w)  t{n + 1} = Relu(p{n})" for n in range(200))
     weights = {"w": np.eye(8, dtype=np.float32)}
