@@ -29,7 +29,7 @@ from nncc.compiler.ir.program.launch import Launch
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.program.traversal import reachable
 from nncc.compiler.ir.quantised.blocks import rounded_rows_in
-from nncc.compiler.ir.scalar import Lookup, Reduce, as_scaled, walk
+from nncc.compiler.ir.scalar import Lookup, Reduce, as_scaled, reduces, walk
 from nncc.compiler.ir.tensor import Input, Load, Map, Merged, Pinned, Tensor, loads
 from nncc.compiler.kernels.common.footprints import (
     Box,
@@ -129,7 +129,7 @@ class Accounts:
     @cached_property
     def _reducing(self) -> set[Node]:
         maps = (x for x in reachable(self.program.results) if isinstance(x, Map))
-        found = (x.origin for x in maps if any(isinstance(y, Reduce) for y in walk(x.body)))
+        found = (x.origin for x in maps if reduces(x.body))
         return {node for node in found if node}
 
     def _bytes_of(self, buffer: Tensor, read: list[Load]) -> int:

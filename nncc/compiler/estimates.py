@@ -54,7 +54,8 @@ class Estimator:
         if not launch.calls_templates or not stages:
             return
         run = (x for functor in launch.functors for x in self.program.stages_of(functor))
-        yield from dict.fromkeys(filter(None, map(self._unfused_attention, (*stages, *run))))
+        reasons = map(self._unfused_attention, dict.fromkeys((*stages, *run)))
+        yield from dict.fromkeys(filter(None, reasons))
         if launch.is_generic:
             yield from dict.fromkeys(filter(None, map(self._untiled_product, stages)))
             if all(map(self._only_moves, stages)):

@@ -439,3 +439,7 @@ def _on_dims(operator: str, x: Dim, y: Dim) -> Dim | Value | None:
                 holds(y - x, x - y) if operator == "equal" else holds(y - x - (operator == "less"))
             )
     return None
+
+
+def reduces(*roots: Value) -> bool:
+    return any(isinstance(x, Reduce) for x in walk(*roots))

@@ -17,7 +17,7 @@ from nncc.compiler.ir.calls import Count, Length, Result
 from nncc.compiler.ir.functions import clip
 from nncc.compiler.ir.program.traversal import reachable
 from nncc.compiler.ir.rewrite import rewrite
-from nncc.compiler.ir.scalar import Apply, Reduce, Value
+from nncc.compiler.ir.scalar import Apply, Value
 from nncc.compiler.ir.tensor import TABLE_SIZE, Load, Map, Table, Tensor, compute
 from nncc.compiler.onnx.bounds import Bounds
 from nncc.compiler.onnx.sizes import as_formula, extremes
@@ -42,7 +42,7 @@ def is_counted(tensor: Tensor) -> bool:
         return False
     behind = reachable([tensor])
     bodies = (x.body for x in behind if isinstance(x, Map))
-    summarised = any(isinstance(x, Result) for x in behind) or any(map(_reduces, bodies))
+    summarised = any(isinstance(x, Result) for x in behind) or any(map(scalar.reduces, bodies))
     return summarised or context.current.get().capacity is not None
 
 
@@ -110,14 +110,10 @@ def _is_small(tensor: Tensor) -> bool:
     return not algebra.symbols(*tensor.shape) and tensor.capacity <= TABLE_SIZE
 
 
-def _reduces(body: Value) -> bool:
-    return any(isinstance(x, Reduce) for x in scalar.walk(body))
-
-
 def _inlined(x: Value) -> Value | None:
     """Inlines small tensors, so that a number is the same value after any Reshape or Concat."""
     match x:
-        case Load(tensor=Map() as source) if _is_small(source) and not _reduces(source.body):
+        case Load(tensor=Map() as source) if _is_small(source) and not scalar.reduces(source.body):
             return rewrite(source.inlined(x.index), _inlined)
     return None
 

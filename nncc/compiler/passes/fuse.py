@@ -54,7 +54,7 @@ def fuse(program: Program) -> Program:
     # What follows a stored reduction is plain arithmetic, but only a trial shows which are stored.
     tensors = reachable(program.results)
     trial = _Fuser(tensors, set(program.results), set()).run()
-    stored = {stage.targets[0] for stage in trial if _reduces(*stage.bodies)}
+    stored = {stage.targets[0] for stage in trial if scalar.reduces(*stage.bodies)}
     fuser = _Fuser(tensors, set(program.results), stored)
     return recompute_norms(replace(program, stages=fuser.run(), placed=fuser.placed))
 
@@ -132,7 +132,7 @@ class _Fuser:
             return _Traits(latest)
         if product_in(tensor.body) is not None:
             return _Traits((latest[0] + 1, tensor.serial), epilogue=True)
-        if _reduces(tensor.body):
+        if scalar.reduces(tensor.body):
             return _Traits(latest, statistic=True)
         alike = {s: t for s, t in sources.items() if s.size == tensor.size and s not in self.stored}
         recent = [x for x in loads(tensor.body) if sources[x.tensor].latest == latest]
@@ -270,10 +270,6 @@ def _close(group: _Group) -> Stage:
     nodes = dict.fromkeys(tensor.origin for tensor in tensors if tensor.origin)
     bodies = tuple(expand(body, group.definitions) for body in group.bodies)
     return Stage(group.targets, bodies, tuple(nodes), group.call)
-
-
-def _reduces(*bodies: Value) -> bool:
-    return any(isinstance(x, Reduce) for x in scalar.walk(*bodies))
 
 
 def _distinct(x: Value, axes: Iterable[Symbol]) -> int:

@@ -65,7 +65,7 @@ def _widths(program: Program) -> Widths:
         if tensor in seen or tensor in program.placed:
             continue
         seen.add(tensor)
-        if (axis := _last_axis(tensor, program)) is None:
+        if (axis := program.layouts.last_axis(tensor)) is None:
             continue
         ends = [*_reaching_the_end(tensor, axis, program)]
         if all(_can_grow(x, axis, program) for x in ends):
@@ -75,7 +75,9 @@ def _widths(program: Program) -> Widths:
 
 
 def _summed_tensor(stage: Stage, program: Program) -> Tensor | None:
-    if (load := _operand(stage)) is None or (axis := _last_axis(load.tensor, program)) is None:
+    if (load := _operand(stage)) is None or (
+        axis := program.layouts.last_axis(load.tensor)
+    ) is None:
         return None
     # A 1x1 layer after a depthwise one shares its launch, which pads the channels on the chip.
     before = program.private_writer(load.tensor)
@@ -84,14 +86,9 @@ def _summed_tensor(stage: Stage, program: Program) -> Tensor | None:
     return load.tensor if _summed(stage, load, axis) else None
 
 
-def _last_axis(tensor: Tensor, program: Program) -> int | None:
-    moving = [axis for axis in program.layouts[tensor].order if tensor.shape[axis] != 1]
-    return moving[-1] if moving else None
-
-
 def _missing(tensor: Tensor, program: Program) -> int:
     """The elements that would fill its last vector, unless they would add too many bytes."""
-    axis = _last_axis(tensor, program)
+    axis = program.layouts.last_axis(tensor)
     if axis is None or not isinstance(size := tensor.shape[axis], int):
         return 0
     each = program.layouts[tensor].dtype.itemsize
@@ -141,10 +138,10 @@ def _neighbours(program: Program) -> Mapping[Tensor, list[Tensor]]:
     """The pairs of which one is computed from the same channel of the other."""
     found = defaultdict(list)
     for stage in (x for x in program.stages if not x.call):
-        if (axis := _last_axis(target := stage.targets[0], program)) is None:
+        if (axis := program.layouts.last_axis(target := stage.targets[0])) is None:
             continue
         for load in loads(*stage.bodies):
-            if (own := _last_axis(source := load.tensor, program)) is None:
+            if (own := program.layouts.last_axis(source := load.tensor)) is None:
                 continue
             if (load.index[own], source.shape[own]) == (target.index[axis], target.shape[axis]):
                 found[source].append(target)

@@ -13,7 +13,7 @@ from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.launch import Function, Launch
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.rewrite import expand, substitute
-from nncc.compiler.ir.scalar import Reduce, walk
+from nncc.compiler.ir.scalar import reduces, walk
 from nncc.compiler.ir.tensor import Load, Tensor, loads
 from nncc.compiler.kernels.common.functors import given
 from nncc.compiler.kernels.common.pack import pack
@@ -71,7 +71,7 @@ def _is_elementwise(stage: Stage, source: Tensor, program: Program) -> bool:
     return (
         (target.shape, layouts[target].order) == (source.shape, layouts[source].order)
         and all(x.index == target.index for x in loads(body) if x.tensor is source)
-        and not any(isinstance(x, Reduce) for x in walk(body))
+        and not reduces(body)
         and len([*walk(pack(body, target.axes))]) <= MOST_VALUES
     )
 

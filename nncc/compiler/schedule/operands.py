@@ -5,24 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from nncc.base.dtypes import FLOAT32, computed_as
+from nncc.base.dtypes import FLOAT32
 from nncc.compiler.ir import scalar
 from nncc.compiler.ir.program.launch import Function, Functor
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.program.storage import Layouts
 from nncc.compiler.ir.quantised.levels import fill_of
 from nncc.compiler.ir.rewrite import expand
-from nncc.compiler.ir.scalar import Reduce, Value, Variable, walk
 from nncc.compiler.ir.tensor import Tensor, loads
 from nncc.compiler.kernels.common.copy import Copy, copy_of
 from nncc.compiler.kernels.common.cost import Counts, Resources, total
 from nncc.compiler.kernels.common.formulas import arithmetic, rounding_cost
-from nncc.compiler.kernels.common.functors import elements, given, inlined, parameter
+from nncc.compiler.kernels.common.functors import elements, given, inlined
 from nncc.compiler.kernels.reduce.arrangement import vectorised
 from nncc.compiler.kernels.reduce.functor import in_thread_group
-from nncc.compiler.kernels.reduce.normalisations import statistics_in
+from nncc.compiler.kernels.reduce.normalisations import with_statistics_handed
 
-MOST_STATISTICS = 2  # such as a row's mean and variance
 REGISTERS = 40  # of a thread, for the vectors on their way and the statistics of its rows
 
 
@@ -43,21 +41,16 @@ def with_prologue(functor: Functor, stage: Stage, layouts: Layouts, keeps: bool)
     if reads(functions.values(), result) or "statistics" in functions:
         return None
     if keeps:
-        if not prologue.vectors or not (keep := _storing(loader, result, functor, layouts)):
+        if not prologue.vectors or not (keep := _storing(loader, result, layouts)):
             return None
         functions["keep"] = keep
     read = (x for x in loads(loader.value) if x.tensor is result)
     fill = fill_of(loader.value) if loader.value.dtype == body.dtype else 0
     value = expand(loader.value, {x: scalar.where(x.inside, inlined(body, x), fill) for x in read})
     along_row = {x for x in value.symbols if x is loader.element or x.name == "k"}
-    statistics = statistics_in(value, along_row)
-    moves = (parameter("statistics", MOST_STATISTICS).dim,)
-    value = expand(
-        value, {x: Variable(x.dtype, f"statistics[{n}]", moves) for n, x in enumerate(statistics)}
-    )
-    floats = all(computed_as(x.dtype) == FLOAT32 for x in statistics)
-    if len(statistics) > MOST_STATISTICS or not floats or _reduces(value):
+    if not (handed := with_statistics_handed(value, along_row)):
         return None
+    value, statistics = handed
     if statistics:
         element = elements(len(statistics))
         first, last = statistics[0].cast(FLOAT32), statistics[-1].cast(FLOAT32)
@@ -69,9 +62,7 @@ def with_prologue(functor: Functor, stage: Stage, layouts: Layouts, keeps: bool)
     return _counted(fused, layouts) if prologue.vectors else fused
 
 
-def _storing(
-    loader: Function, result: Tensor, functor: Functor, layouts: Layouts
-) -> Function | None:
+def _storing(loader: Function, result: Tensor, layouts: Layouts) -> Function | None:
     """A store of what the loader gives, if its rows are all of `result`, each once."""
     [load, *others] = loads(loader.value)
     named, element = {x.name: x for x in load.symbols}, loader.element
@@ -115,7 +106,3 @@ def _counted(functor: Functor, layouts: Layouts) -> Functor:
     usage = replace(usage, counts=counts, dram_bytes=usage.dram_bytes + stored)
     settings = {**functor.settings, "has_prologue": True}
     return replace(functor, usage=usage, settings=settings, prologue=None)
-
-
-def _reduces(x: Value) -> bool:
-    return any(isinstance(y, Reduce) for y in walk(x))

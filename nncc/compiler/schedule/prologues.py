@@ -34,12 +34,12 @@ def fuse_prologues(program: Program, target: Target) -> Program:
         if len(readers) > 1 and all(x.when == launch.when for x in first.values()):
             ways.append(_hosts(first, stage, program, target, keeps=True))
         added = [
-            (sum(_time(x, target) - _time(kept[n], target) for n, x in hosts.items()), hosts)
+            (sum(x.time(target) - kept[n].time(target) for n, x in hosts.items()), hosts)
             for hosts in ways
             if 0 < sum(high(x.blocks) for x in hosts.values()) <= MOST_BLOCKS * target.processors
         ]
         cost, hosts = min(added, key=lambda way: way[0], default=(0, {}))
-        if hosts and cost <= _time(launch, target):
+        if hosts and cost <= launch.time(target):
             kept.update(hosts)
             del kept[number]
     return replace(program, launches=tuple(kept.values()))
@@ -68,10 +68,6 @@ def _movable_stage(launch: Launch, program: Program) -> Stage | None:
 
 def _is_reader(launch: Launch, stage: Stage) -> bool:
     return any(reads(x.functions.values(), stage.targets[0]) for x in launch.functors)
-
-
-def _time(launch: Launch, target: Target) -> float:
-    return sum(x.usage.time(target) for x in launch.functors if x.usage)
 
 
 def _hosts(

@@ -122,7 +122,9 @@ def _fusion(statistic: Statistic, host: Selection, context: Context) -> Fusion |
     both = reducing(launch, partials, keep, stores, program.layouts)
     if not both or both.shared_bytes > context.target.shared_bytes:
         return None
-    saving = cheapest(reader, context).cost + _time(launch, context) - _time(both, context)
+    saving = (
+        cheapest(reader, context).cost + launch.time(context.target) - both.time(context.target)
+    )
     # From the nodes, checks know that the statistic is of the launch's own values, and not theirs.
     nodes = reader.nodes if keep is whole else _reducing_nodes(reader)
     both = replace(both, nodes=tuple(dict.fromkeys(launch.nodes + nodes)))
@@ -147,10 +149,6 @@ def _can_run_early(statistic: Statistic, program: Program) -> bool:
         x in done and place(x) < place(writer) for x in program.producers(reader) - {writer}
     )
     return ready and program.guards.get(reader) == program.guards.get(writer)
-
-
-def _time(launch: Launch, context: Context) -> float:
-    return sum(x.usage.time(context.target) for x in launch.functors if x.usage)
 
 
 def _choices(statistic: Statistic) -> tuple[Choice, Choice]:

@@ -136,6 +136,10 @@ class Launch:
         """Whether it only evaluates its stages' formulas, which other launches could do too."""
         return self.calls_templates and all(functor.generic for functor in self.functors)
 
+    def time(self, target: Any) -> float:
+        """Its functors' estimated microseconds, added up."""
+        return sum(x.usage.time(target) for x in self.functors if x.usage)
+
     def uses(self, layouts: Layouts) -> list[Tensor | Symbol]:
         """The tensors and the symbols that its kernel needs."""
         used = [x for functor in self.functors for x in functor.uses(layouts)]

@@ -59,10 +59,13 @@ class Layouts:
         storage = self[load.tensor]
         return _offset(load.index, storage.strides, storage.start)
 
+    def last_axis(self, tensor: Tensor) -> int | None:
+        """The one that moves fastest in memory, of those with more than one element."""
+        return next((n for n in reversed(self[tensor].order) if tensor.shape[n] != 1), None)
+
     def innermost(self, load: Load) -> Dim:
         """The part of the index that moves fastest in memory."""
-        moving = [axis for axis in self[load.tensor].order if load.tensor.shape[axis] != 1]
-        return load.index[moving[-1]] if moving else 0
+        return 0 if (axis := self.last_axis(load.tensor)) is None else load.index[axis]
 
     def sorted(self, axes: Sequence[Symbol], load: Load | None) -> tuple[Symbol, ...]:
         """The axes from the outermost to the innermost, as the load's tensor lies in memory."""

@@ -12,7 +12,7 @@ from nncc.base.dtypes import FLOAT32
 from nncc.compiler.ir import scalar
 from nncc.compiler.ir.algebra import Dim
 from nncc.compiler.ir.functions import differentiate_as, rint
-from nncc.compiler.ir.scalar import Reduce, Value
+from nncc.compiler.ir.scalar import Value
 from nncc.compiler.ir.tensor import Map, Rule, Tensor, compute, copy, elementwise, loads
 
 
@@ -47,7 +47,7 @@ def _marks(levels: Tensor) -> Iterator[_Quantised]:
     match levels:
         case Tensor(rules=[*_, _Quantised() as mark]):
             yield mark
-        case Map() if not any(isinstance(x, Reduce) for x in scalar.walk(levels.body)):
+        case Map() if not scalar.reduces(levels.body):
             for source in levels.sources:
                 yield from _marks(source) if source.dtype.kind in "iu" else ()
 

@@ -7,16 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 
-from nncc.base.dtypes import FLOAT32, computed_as
-from nncc.compiler.ir import scalar
+from nncc.base.dtypes import FLOAT32
 from nncc.compiler.ir.algebra import ceil_div, high
 from nncc.compiler.ir.program import Program
 from nncc.compiler.ir.program.choices import Configuration
 from nncc.compiler.ir.program.launch import Function, Functor, Launch
 from nncc.compiler.ir.program.stage import Stage
 from nncc.compiler.ir.quantised.blocks import INT8, RoundedRows
-from nncc.compiler.ir.rewrite import expand, substitute, swap
-from nncc.compiler.ir.scalar import Reduce, Value, Variable
+from nncc.compiler.ir.rewrite import substitute, swap
+from nncc.compiler.ir.scalar import Value
 from nncc.compiler.ir.tensor import loads
 from nncc.compiler.kernels.common.candidate import Context, Offers
 from nncc.compiler.kernels.common.copy import copy_of
@@ -35,10 +34,9 @@ from nncc.compiler.kernels.common.pack import pack
 from nncc.compiler.kernels.common.tuning import tuning_key
 from nncc.compiler.kernels.reduce.arrangement import vectorised
 from nncc.compiler.kernels.reduce.functor import in_thread_group
-from nncc.compiler.kernels.reduce.normalisations import statistics_in
+from nncc.compiler.kernels.reduce.normalisations import with_statistics_handed
 
 THREADS, GROUP_SIZES, VECTOR = 128, (16, 32, 64, 128), 8
-MOST_STATISTICS = 2  # such as a row's mean and variance
 START, ROUNDING = 40, 6  # instructions: of a warp at first, and for an element
 IN_FLIGHT = 4  # the vectors that a thread loads before it waits
 
@@ -75,15 +73,8 @@ def _with_source(plain: _Rounding, program: Program) -> _Rounding | None:
     if source.call or source.form or source.targets != (load.tensor,) or program.counts_of(source):
         return None
     floats = swap(plain.floats, load, inlined(source.bodies[0], load))
-    found = statistics_in(floats, {k})
-    handed = (parameter("statistics", MOST_STATISTICS).dim,)
-    floats = expand(
-        floats, {x: Variable(x.dtype, f"statistics[{n}]", handed) for n, x in enumerate(found)}
-    )
-    if len(found) > MOST_STATISTICS or any(computed_as(x.dtype) != FLOAT32 for x in found):
-        return None
-    reduces = any(isinstance(x, Reduce) for x in scalar.walk(floats))
-    return None if reduces else _Rounding((source, *plain.stages), plain.levels, floats, found)
+    handed = with_statistics_handed(floats, {k})
+    return handed and _Rounding((source, *plain.stages), plain.levels, *handed)
 
 
 def _usage(found: _Rounding, group_size: int, context: Context) -> Resources:

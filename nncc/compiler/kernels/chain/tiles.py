@@ -8,7 +8,14 @@ from itertools import product
 from math import ceil
 
 from nncc.compiler.kernels.common.copy import Copy
-from nncc.compiler.kernels.common.cost import LOAD_LATENCY, STALL, Counts, Resources, total
+from nncc.compiler.kernels.common.cost import (
+    L1_BYTES,
+    LOAD_LATENCY,
+    STALL,
+    Counts,
+    Resources,
+    total,
+)
 from nncc.compiler.kernels.common.epilogue import STORE, Epilogue
 from nncc.compiler.kernels.common.functors import vector_width
 from nncc.compiler.kernels.common.mma import Mma
@@ -19,7 +26,6 @@ WARP_M, WARP_N, MOST_FRAGMENTS = (16, 32, 48, 64, 80, 112), (16, 32, 48, 64, 80)
 # Instructions: of a warp around each share of a layer, and to find a row for a copy.
 SHARE, ROW = 40, 8
 REGISTERS = 44  # of a thread, beside its accumulators and weights
-L1_BYTES = 28 << 10  # of weights that a block's warps can share through that cache
 
 
 @dataclass(frozen=True)

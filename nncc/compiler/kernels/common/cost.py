@@ -22,6 +22,7 @@ PEER_RATE = 6  # bytes from the shared memory of the other blocks in a cluster
 
 LEAST_REGISTER_BOUND = 128  # estimates are too rough to hold a thread to fewer
 SECTOR, LINE = 32, 128  # bytes: the units of the L2 cache, and of the L1 cache
+L1_BYTES = 28 << 10  # of that cache, what is left when shared memory takes all that it can
 
 RESOURCES = "instructions", "L2 cache", "shared memory or L1", "tensor cores", "latency", "DRAM"
 

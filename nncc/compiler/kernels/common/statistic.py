@@ -89,7 +89,7 @@ def statistic_of(stage: Stage, program: Program) -> Statistic | None:
     if not writer or not writer.form or program.counts_of(writer):
         return None
     # A block has only some of the columns, and those lie last in memory.
-    last = [n for n in program.layouts[source].order if source.shape[n] != 1][-1:]
+    last = [program.layouts.last_axis(source)]
     axes = frozenset(loops[0].along).intersection(*(x.along for x in loops)).difference(last)
     return Statistic(stage, writer, tuple(loops), axes) if axes else None
 
@@ -99,7 +99,7 @@ def _loop(total: Reduce, program: Program) -> Loop | None:
         return None
     term, centre = _deviation(total)
     load = main_load(term)
-    if load is None or load.children or any(isinstance(x, Reduce) for x in scalar.walk(term)):
+    if load is None or load.children or scalar.reduces(term):
         return None
     variables, digits = split_digits(total.variables, load.index)
     tensor = load.tensor

@@ -25,7 +25,15 @@ from nncc.compiler.ir.scalar import ElementIndex
 from nncc.compiler.ir.tensor import Load, loads
 from nncc.compiler.kernels.common import cost
 from nncc.compiler.kernels.common.copy import ADDRESS, Copy, is_bare
-from nncc.compiler.kernels.common.cost import LINE, SECTOR, Counts, Resources, stays_in_cache, total
+from nncc.compiler.kernels.common.cost import (
+    L1_BYTES,
+    LINE,
+    SECTOR,
+    Counts,
+    Resources,
+    stays_in_cache,
+    total,
+)
 from nncc.compiler.kernels.common.epilogue import Epilogue
 from nncc.compiler.kernels.common.formulas import arithmetic, bytes_read, rounding_cost
 from nncc.compiler.kernels.common.functors import elements, parameter
@@ -46,7 +54,6 @@ MOST_REGISTERS = 208  # by an estimate, so this leaves ptxas some to spare
 # Instructions: of a warp before it copies, and around each round; to find a pixel and test it for
 # padding; and to store a vector for the pool.
 START, ROUND, PIXEL, POOL = 110, 10, 22, 6
-L1_BYTES = 28 << 10  # of that cache, what is left when shared memory takes all that it can
 BATCH = 6  # the vectors that a thread loads before it waits
 
 

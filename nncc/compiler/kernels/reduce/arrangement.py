@@ -141,7 +141,7 @@ def arranged(formula: Formula, layouts: Layouts, widest: int, transposed: bool) 
     along_loops = any(_contiguous(loop, layouts, 8)[1] > 1 for loop in loops) and not transposed
     home = inner if axes[-1:] == inner[-1:] else [] if along_loops else outer
     element = elements(vector_width(home[-1].extent, widest) if home else 1)
-    digits = _split_last(home, element)
+    digits = split_last(home, element)
     body = substitute(body, digits)
     body = vectorised(body, layouts, widest if home is not outer or element.top == 0 else 1)
     if transposed and not loops:
@@ -185,7 +185,7 @@ def _rows_alternate(axis: Symbol, body: Value, layouts: Layouts) -> bool:
     return stride(axis) <= max(map(stride, counters))
 
 
-def _split_last(axes: list[Symbol], element: ElementIndex) -> dict[Symbol, Dim]:
+def split_last(axes: list[Symbol], element: ElementIndex) -> dict[Symbol, Dim]:
     """Replaces the last axis, in place, by one that counts vectors."""
     if element.top == 0:
         return {}
@@ -214,7 +214,7 @@ def vectorised(body: Value, layouts: Layouts, widest: int) -> Value:
         if loop.variables not in made:
             variables, width = _contiguous(loop, layouts, widest)
             element = elements(width)
-            made[loop.variables] = variables, element, _split_last(variables, element)
+            made[loop.variables] = variables, element, split_last(variables, element)
         variables, element, digits = made[loop.variables]
         vector = scalar.bind(Reduce, loop.operator, [element], substitute(inside, digits))
         return scalar.bind(Reduce, loop.operator, variables, vector)

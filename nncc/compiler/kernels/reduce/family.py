@@ -12,7 +12,7 @@ from nncc.compiler.ir.algebra import ceil_div, high
 from nncc.compiler.ir.program.choices import Choice, Configuration
 from nncc.compiler.ir.program.launch import Launch
 from nncc.compiler.ir.program.stage import Stage
-from nncc.compiler.ir.scalar import Reduce, Value
+from nncc.compiler.ir.scalar import Value
 from nncc.compiler.ir.segments import segments_in
 from nncc.compiler.ir.tensor import Load, Tensor
 from nncc.compiler.kernels.common.candidate import Candidate, Context
@@ -75,7 +75,7 @@ def cheapest(stage: Stage, context: Context) -> Candidate:
 
 def as_map(stage: Stage, context: Context) -> tuple[Value, Candidate | None] | None:
     """A formula with no reduction, and for a normalisation the launches that must come first."""
-    if not any(isinstance(x, Reduce) for x in scalar.walk(*stage.bodies)):
+    if not scalar.reduces(*stage.bodies):
         return stage.bodies[0], None
     if not (apart := statistics_apart(stage)):
         return None

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from nncc.base.dtypes import FLOAT32
+from nncc.base.dtypes import FLOAT32, computed_as
 from nncc.compiler.ir import scalar
 from nncc.compiler.ir.algebra import Symbol
 from nncc.compiler.ir.program.stage import Stage
-from nncc.compiler.ir.rewrite import rewrite, spread, substitute
-from nncc.compiler.ir.scalar import Apply, Reduce, Value
+from nncc.compiler.ir.rewrite import expand, rewrite, spread, substitute
+from nncc.compiler.ir.scalar import Apply, Reduce, Value, Variable
 from nncc.compiler.ir.tensor import Tensor
-from nncc.compiler.kernels.common.functors import picked
+from nncc.compiler.kernels.common.functors import parameter, picked
 from nncc.compiler.kernels.reduce.arrangement import outermost
 
+MOST_STATISTICS = 2  # that a kernel holds for a row, such as its mean and variance
 SAMPLES = 31  # a prime, so that they do not line up with an image's columns
 
 
@@ -63,10 +64,23 @@ def statistics_in(root: Value, along_row: Collection[Symbol]) -> list[Value]:
     found, stack = dict[Value, None](), [root]
     while stack:
         if (x := stack.pop()).symbols.isdisjoint(along_row):
-            found |= {x: None} if any(isinstance(y, Reduce) for y in scalar.walk(x)) else {}
+            found |= {x: None} if scalar.reduces(x) else {}
         elif not isinstance(x, Reduce):
             stack += reversed(x.children)
     return [*found]
+
+
+def with_statistics_handed(
+    root: Value, along_row: Collection[Symbol]
+) -> tuple[Value, list[Value]] | None:
+    """The formula over the parameter `statistics`, and those, if they are all its reductions."""
+    found, moves = statistics_in(root, along_row), (parameter("statistics", MOST_STATISTICS).dim,)
+    if len(found) > MOST_STATISTICS or any(computed_as(x.dtype) != FLOAT32 for x in found):
+        return None
+    root = expand(
+        root, {x: Variable(x.dtype, f"statistics[{n}]", moves) for n, x in enumerate(found)}
+    )
+    return None if scalar.reduces(root) else (root, found)
 
 
 def statistics_apart(stage: Stage) -> tuple[Stage, Value] | None:

@@ -20,7 +20,7 @@ from nncc.compiler.ir.segments import segment_of, segments_in
 from nncc.compiler.ir.tensor import Load, Map, axes, loads
 from nncc.compiler.kernels.common.candidate import LayoutPreferences
 from nncc.compiler.kernels.common.functors import elements, vector_width
-from nncc.compiler.kernels.reduce.arrangement import Arrangement, Space
+from nncc.compiler.kernels.reduce.arrangement import Arrangement, Space, split_last
 
 
 def layout_preferences(stage: Stage, program: Program) -> LayoutPreferences | None:
@@ -37,10 +37,7 @@ def by_channels(space: Space) -> Arrangement:
     channels = [*space.layouts.sorted(channels, main_load(*rows))]
     outer = [*(axis for axis in formula.axes if axis not in channels), *channels]
     element = elements(vector_width(channels[-1].extent, space.widest) if channels else 1)
-    digits = {}
-    if element.top != 0:
-        outer[-1] = scalar.variable(channels[-1].name, channels[-1].extent // element.extent)
-        digits[channels[-1]] = outer[-1].dim * element.extent + element.dim
+    digits = split_last(outer, element)
     body, place = substitute(formula.body, digits), substitute(formula.place, digits)
     return Arrangement(body, place, (*outer,), (), element, bool(channels), formula.narrowed)
 
